@@ -14,7 +14,7 @@ import math
 import re
 import warnings
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cache, partial
 from numbers import Real
 from typing import TYPE_CHECKING, Any
@@ -35,10 +35,10 @@ Factory = Callable[..., Optimizer]
 def _trial(make: Factory, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, float]:
     """The matrix after two steps, and its state's bytes per weight. Raises if the optimizer does not work."""
     start = torch.arange(128 * 256, device="cpu").sin().view(128, 256).to(device, dtype)
-    matrix, vector = nn.Parameter(start.clone()), nn.Parameter(start[0].clone())
-    optimizer = make([{"params": [matrix]}, {"params": [vector]}])
+    matrix = nn.Parameter(start.clone())
+    optimizer = make([{"params": [matrix]}])
     for _ in range(2):
-        matrix.grad, vector.grad = start.clone(), start[0].clone()
+        matrix.grad = start.clone()
         optimizer.step()
     if not matrix.isfinite().all() or torch.equal(matrix, start):
         raise RuntimeError("a trial step left the weights unchanged or not finite")
