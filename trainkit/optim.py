@@ -54,16 +54,6 @@ def _fuses(kind: Factory, device: torch.device, dtype: torch.dtype) -> bool:
         return False
     return torch.allclose(fused, plain, atol=0.03)
 
-
-@cache
-def _probe(factory: Factory, device: torch.device, hyper: str, name: str) -> tuple[str, float]:
-    """Why `factory` fails on `device` (empty if it works), and its state's bytes per weight."""
-    try:
-        with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
-            return "", _trial(partial(factory, **_settings(OPTIMIZERS[name], {})), device, torch.float32)[1]
-    except Exception as error:
-        return f"{type(error).__name__}: {error}".splitlines()[0], math.nan
-
 # %% ../nbs/02_optim.ipynb #a272bf37
 def _weights(groups: list[dict]) -> list[Tensor]:
     return [parameter for group in groups for parameter in group["params"]]
@@ -78,7 +68,8 @@ def _torch(kind: Any, groups: list[dict], **hyper: Any) -> Optimizer:
     # Fused kernels walk memory in order, so they need dense gradients and weights without gaps.
     dense = all(w.is_contiguous() or w.is_contiguous(memory_format=torch.channels_last) for w in weights)
     free = hyper.get("fused") is None and not hyper.get("foreach") and not hyper.get("dampening")
-    if free and dense and not any(group.get("sparse") for group in groups):
+    placed = issubclass(kind, torch.optim.Adam) or not _sharded(weights)  # DTensors have only Adam's fused kernels
+    if free and dense and placed and not any(group.get("sparse") for group in groups):
         places = {(weight.device, weight.dtype) for weight in weights}
         if all(_fuses(kind, *place) for place in places):
             hyper["fused"] = True
@@ -95,8 +86,8 @@ def _full_state(kind: Any, groups: list[dict], **hyper: Any) -> Optimizer:
     return RuleOptimizer(groups, kind.__name__.lower(), **hyper)  # torch's state would be as narrow as the weights
 
 
-def _pages(groups: list[dict]) -> bool:
-    return _weights(groups)[0].device.type in ("cuda", "xpu")
+def _pages(device: torch.device) -> bool:
+    return device.type in ("cuda", "xpu")
 
 
 def _reduce(optimizer: Optimizer) -> tuple:
@@ -107,12 +98,12 @@ def _reduce(optimizer: Optimizer) -> tuple:
 def _bnb(name: str, paged: bool, groups: list[dict], **hyper: Any) -> Optimizer:
     import bitsandbytes
 
-    kind = getattr(bitsandbytes.optim, "Paged" * (paged and _pages(groups)) + name)
+    kind = getattr(bitsandbytes.optim, "Paged" * (paged and _pages(_weights(groups)[0].device)) + name)
     copyreg.pickle(kind, _reduce)  # torch's way of pickling drops attributes that these classes need
     return kind(groups, **hyper)
 
 # %% ../nbs/02_optim.ipynb #bd0898cd
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class OptimizerRow:
     """One optimizer: its defaults, and the implementations that compute it."""
 
@@ -124,9 +115,7 @@ class OptimizerRow:
     shards: bool = False  # right on FSDP2's DTensors
     paged: bool = False
     rule: str | None = None  # the update rule; None for a user's optimizer
-    options: dict[str, Any] = field(
-        default_factory=dict
-    )  # settings that only torch's class has, at their neutral value
+    options: dict[str, Any] = field(default_factory=dict)  # what only torch's class has, at its neutral value
 
 
 def _family(title: str, lr: float, defaults: dict, options: dict | None = None, paged: bool = False) -> list:
@@ -209,17 +198,18 @@ def register_optimizer(
 
 # %% ../nbs/02_optim.ipynb #bf73750e
 def _check_value(row: OptimizerRow, key: str, value: Any) -> None:
-    def within(number: Any, top: float) -> bool:
-        return isinstance(number, Real) and 0 <= float(number) < top
+    def within(number: Any, low: float, top: float) -> bool:
+        return isinstance(number, Real) and low <= float(number) < top
 
     if key == "betas":
         count = len(row.defaults[key])
-        if not (isinstance(value, tuple) and len(value) == count and all(within(beta, 1) for beta in value)):
+        if not (isinstance(value, tuple) and len(value) == count and all(within(beta, 0, 1) for beta in value)):
             raise ValueError(f"{row.name} needs {count} betas, each at least 0 and below 1; got {value!r}.")
-    elif key != "beta2_decay" and isinstance({"lr": 0.0, **row.defaults, **row.options}[key], float):
-        top = 1 if key == "momentum" or (key, row.rule) == ("alpha", "rmsprop") else math.inf
-        if not within(value, top):
-            raise ValueError(f"{row.name} needs {key} to be a number with 0 <= {key} < {top}; got {value!r}.")
+    elif isinstance({**row.defaults, **row.options, "lr": 0.0}[key], float):
+        ranges = {"momentum": (0, 1), "d": (1, math.inf), "beta2_decay": (-math.inf, 0)}
+        low, top = (0, 1) if (row.rule, key) == ("rmsprop", "alpha") else ranges.get(key, (0, math.inf))
+        if not within(value, low, top):
+            raise ValueError(f"{row.name} needs a number with {low} <= {key} < {top}; got {value!r}.")
 
 
 def _settings(row: OptimizerRow, given: dict) -> dict:
@@ -308,17 +298,27 @@ def _groups(model: nn.Module | Iterable[Tensor], rule: str | None) -> list[dict]
         groups[0]["sparse"] = True
     return [group for group in groups if group["params"]]
 
-# %% ../nbs/02_optim.ipynb #781027db
+# %% ../nbs/02_optim.ipynb #ab9ed8a7
+@cache
+def _probe(row: OptimizerRow, backend: str, device: torch.device) -> tuple[str, float]:
+    """Why `backend` fails on `device` (empty if it works), and its state's bytes per weight."""
+    try:
+        with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
+            return "", _trial(partial(row.backends[backend], **_settings(row, {})), device, torch.float32)[1]
+    except Exception as error:  # a missing library, a missing kernel or a missing device
+        return f"{type(error).__name__}: {error}".splitlines()[0], math.nan
+
+
 def _choose(row: OptimizerRow, backends: list[str], device: torch.device) -> tuple[str | None, str]:
     """The first backend that works on `device`, and why those before it do not."""
-    if row.paged and device.type in ("cuda", "xpu"):
+    if row.paged and _pages(device):
         backends = sorted(backends, key=lambda backend: backend != "bnb")
     reasons = []
     for backend in backends:
         if backend == "numba" and device.type != "cpu":
             if len(backends) == 1:
                 reasons.append("numba: the kernel runs only on CPU")
-        elif reason := _probe(row.backends[backend], device, repr((row.lr, row.defaults)), row.name)[0]:
+        elif reason := _probe(row, backend, device)[0]:
             reasons.append(f"{backend}: {reason}")
         else:
             return backend, "; ".join(reasons)
@@ -348,7 +348,7 @@ def make_optimizer(
             warnings.warn(f"{row.name} falls back to the slower {chosen!r} backend ({reason}).", stacklevel=2)
     if chosen is None:
         raise RuntimeError(f"{row.name} does not work on {device} ({reason}). See list_optimizers() for what does.")
-    if row.paged and not (chosen == "bnb" and _pages(groups)):
+    if row.paged and not (chosen == "bnb" and _pages(device)):
         warnings.warn(f"{row.name} runs unpaged here: paging needs bitsandbytes on CUDA or XPU.", stacklevel=2)
     optimizer = row.backends[chosen](groups, **hyper)
     if not isinstance(optimizer, Optimizer):
@@ -363,9 +363,7 @@ def state_bytes(model: nn.Module | Iterable[Tensor], name: str = "auto") -> int:
         for weight in group["params"]:
             size, shape = weight.numel(), weight.shape
             if row.rule is None:
-                reason, each = _probe(
-                    row.backends["custom"], torch.device("cpu"), repr((row.lr, row.defaults)), row.name
-                )
+                reason, each = _probe(row, "custom", torch.device("cpu"))
                 if reason:
                     raise RuntimeError(f"Cannot measure the state of {row.name}: {reason}")
                 total += size * each
@@ -389,8 +387,8 @@ def list_optimizers(device: str | torch.device = "auto") -> "pd.DataFrame":
     device, table = torch.device(device), []
     for row in OPTIMIZERS.values():
         backend, reason = _choose(row, list(row.backends), device)
-        size = _probe(row.backends[backend], device, repr((row.lr, row.defaults)), row.name)[1] if backend else math.nan
-        if backend and row.paged and not (backend == "bnb" and device.type in ("cuda", "xpu")):
+        size = _probe(row, backend, device)[1] if backend else math.nan
+        if backend and row.paged and not (backend == "bnb" and _pages(device)):
             reason = "; ".join(filter(None, [reason, "runs unpaged: paging needs bitsandbytes on CUDA or XPU"]))
         table.append((row.name, backend is not None, reason, backend or "", row.lr, round(size, 2)))
     return pd.DataFrame(table, columns=["name", "works", "reason", "backend", "lr", "state_bytes"])

@@ -108,10 +108,8 @@ def new_state(weight: Tensor, rule: str, bits: int) -> dict[str, Any]:
 
 def _plain_step(parameter: Tensor, grad: Tensor, state: dict, group: dict) -> None:
     rule, buffers, decay = RULES[group["rule"]]
-    stored = [[state.get(key + slot) for key in ("state", "absmax", "qmap")] for slot in "12"[:buffers]]
-    values: list = [
-        codes if scales is None else kernels.dequantize(codes, scales, table) for codes, scales, table in stored
-    ]
+    stored: list = [[state.get(key + slot) for key in ("state", "absmax", "qmap")] for slot in "12"[:buffers]]
+    values = [held[0] if held[1] is None else kernels.dequantize(*held) for held in stored]
     weight, grad = parameter.to(values[0].dtype), grad.to(values[0].dtype)
     if group["weight_decay"] and decay == "gradient":
         grad = grad.add(weight, alpha=group["weight_decay"])
@@ -167,13 +165,15 @@ class RuleOptimizer(torch.optim.Optimizer):
                 saved |= saved.pop("__bnb_optimizer_quant_state__", {})
                 if not saved:
                     continue
-                like = new_state(torch.empty(parameter.shape, device="meta"), own["rule"], self.bits)
+                like = new_state(
+                    torch.empty(parameter.shape, dtype=parameter.dtype, device="meta"), own["rule"], self.bits
+                )
                 tensors = {key: value for key, value in saved.items() if key != "step"}
                 shapes = [{key: part[key].shape for key in part if key != "step"} for part in (like, tensors)]
                 if shapes[0] != shapes[1] or group.get("rule", own["rule"]) != own["rule"]:
                     raise ValueError(f"The saved state is not that of {self.bits}-bit {own['rule']} on this model.")
-                tensors = {key: value.to(parameter.device, copy=True).contiguous() for key, value in tensors.items()}
-                loaded[parameter] = {"step": int(saved["step"]), **tensors}
+                copies = {key: value.to(parameter.device, like[key].dtype, copy=True) for key, value in tensors.items()}
+                loaded[parameter] = {"step": int(saved["step"]), **copies}
         merged = [own | group for own, group in zip(self.param_groups, groups)]
         super().load_state_dict({"state": {}, "param_groups": merged})
         self.state.update(loaded)
