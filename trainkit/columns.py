@@ -10,15 +10,16 @@ import json
 import math
 import random
 import re
+import unicodedata
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from datasets import ClassLabel, Dataset, Features, IterableDataset, Json, List, Value
+from datasets import ClassLabel, Dataset, Features, Json, List, Value
 
 from .formats import SYNONYMS
-from .store import Notes, Row, to_dataset, to_tables
+from .store import Notes, Row, to_dataset, to_stream, to_tables
 
 # %% ../nbs/22_columns.ipynb #16b6d163
 class _Columns:
@@ -41,10 +42,11 @@ class _Columns:
         if not found and not given:
             found = self.like(*SYNONYMS[role])
             others = [name for name in self.free if name not in self.like("id", "idx", "index", "row", "continues")]
-            found = found or (others if len(others) == 1 else [])
+            if not found and len(others) == 1 and (role == "text" or "text" in map(str.lower, self.names)):
+                found = others
         if len(found) != 1:
             problem = f"the {role} could be any of {found}" if found else f"found no {given or role!r} column"
-            raise self.fail(problem, advice)
+            raise self.fail(problem, advice if found else f"{advice}; if these are not names, read it with header=")
         self.free.remove(found[0])
         return found[0]
 
@@ -67,9 +69,8 @@ class _Columns:
 
         if isinstance(dataset, Dataset):
             return to_dataset(to_tables(rows()), notes, features)
-        stream = IterableDataset.from_generator(rows, features=features)
-        stream.info.description = notes.dumps()
-        return stream
+        notes.warn = True
+        return to_stream(rows, notes, features)
 
 
 def _each(dataset: Any) -> Iterator[Row]:
@@ -116,6 +117,11 @@ def _messages(value: Any, role: str | None) -> list[Row]:
     return [_message(message) for message in (value if isinstance(value, list) else [value])]
 
 
+def _chat_role(cell: Any, role: str) -> str | None:
+    """None if the cell holds messages, which bring their own roles."""
+    return None if isinstance(cell, list) or re.match(r'\s*\[\s*\{\s*"(role|from)"\s*:', str(cell)) else role
+
+
 def _chats(columns: _Columns, roles: dict[str, str | None]) -> Any:
     if columns.like("system"):
         roles = {columns.take("system"): "system", **roles}
@@ -144,7 +150,7 @@ def language_rows(dataset: Any, *, text: str | Sequence[str] | None = None) -> A
         form = {role: columns.take(role, name, advice) for role, name in zip(roles, given)}
     elif has["messages"]:
         return _chats(columns, {columns.take("messages", advice=advice): None})
-    elif has["completion"] and (has["instruction"] or (has["prompt"] and {*has["prompt"]} != {*has["input"]} != set())):
+    elif has["completion"] and (has["instruction"] or (has["input"] and {*has["prompt"]} - {*has["input"]})):
         extra = columns.take("input", advice=advice) if has["input"] else ""
         output = columns.take("completion", advice=advice)
         task = columns.take("instruction" if has["instruction"] else "prompt", advice=advice)
@@ -170,11 +176,6 @@ def language_rows(dataset: Any, *, text: str | Sequence[str] | None = None) -> A
 
     return columns.convert(Features({role: Value("string") for role in form}), change)
 
-
-def _chat_role(cell: Any, role: str) -> str | None:
-    """None if the cell holds messages, which bring their own roles."""
-    return None if isinstance(cell, list) or re.match(r'\s*\[\s*\{\s*"(role|content|from)"', str(cell)) else role
-
 # %% ../nbs/22_columns.ipynb #a79b9578
 _PAIRS = [("text", "text_pair"), ("premise", "hypothesis"), ("text_a", "text_b"), ("question", "sentence")]
 _PAIRS += [(f"{name}1", f"{name}2") for name in ("sentence", "text", "question")] + [("sentence_a", "sentence_b")]
@@ -197,13 +198,13 @@ def _number(label: Any, decimal: str | None, commas_are_decimal: bool) -> float:
             return value
     except ValueError:
         pass
-    raise ValueError(f"the target {label!r} is not a number. Mend it, or pass regression=False or another label=.")
+    raise ValueError(f"the target {label!r} is not a number. Mend it, or pass decimal=, label= or regression=False.")
 
 
 def _case_twins(labels: Iterable) -> list[list[str]]:
     groups = defaultdict(list)
     for label in sorted(map(str, labels)):
-        groups[label.casefold()].append(label)
+        groups[unicodedata.normalize("NFKC", label).casefold()].append(label)
     return [group for group in groups.values() if len(group) > 1]
 
 
@@ -214,7 +215,9 @@ def _label_reader(columns: _Columns, name: str, regression: bool | None, decimal
     def clean(cell: Any) -> Any:
         if isinstance(feature, ClassLabel) and cell is not None and not regression:
             cell = feature.names[cell] if cell >= 0 else None
-        return (cell.strip() or None) if isinstance(cell, str) else cell if cell == cell else None
+        if isinstance(cell, str):
+            return unicodedata.normalize("NFC", cell.strip()) or None
+        return cell if cell == cell else None  # NaN is a missing label
 
     if not isinstance(feature, Value | ClassLabel):
         raise columns.fail(f"{name!r} holds several values in a row, not one label", "another label=")
@@ -323,9 +326,8 @@ def report(train: Any, valid: Any = None, *, truncated: int = 0, without_targets
             lines.append(f"targets from {min(counts):g} to {max(counts):g}")
         else:
             shown = [f"{label} {count:,}" for label, count in counts.most_common()]
-            lines.append(
-                f"{len(shown)} labels: {', '.join(shown if len(shown) < 9 else [*shown[:3], '...', *shown[-3:]])}"
-            )
+            shown = shown if len(shown) < 9 else [*shown[:3], "...", *shown[-3:]]
+            lines.append(f"{len(counts)} labels: {', '.join(shown)}")
             unseen = {*valid.with_format(None)["label"][:]} - {*counts} if valid else set()
             if unseen:
                 lines.append(f"labels only in validation: {len(unseen)}, such as {sorted(unseen)[:5]}")

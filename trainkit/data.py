@@ -16,6 +16,7 @@ import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from . import formats
-from .store import Notes, to_dataset, to_tables
+from .store import Notes, to_dataset, to_stream, to_tables
 
 # %% ../nbs/21_data.ipynb #4dafb226
 _KINDS = {".csv": "csv", ".tsv": "csv", ".tab": "csv", ".json": "json", ".jsonl": "json", ".ndjson": "json"}
@@ -45,8 +46,13 @@ def _naming(name: str) -> Iterator[None]:
         yield
     except (EOFError, gzip.BadGzipFile, zlib.error, zipfile.BadZipFile, pa.ArrowInvalid) as error:
         raise ValueError(f"{name} is damaged, or is not what its name says: {error}") from None
-    except ValueError as error:
+    except (ValueError, LookupError) as error:  # the second is an unknown encoding, or a part missing from a workbook
         raise ValueError(f"{name}: {error}") from None
+
+
+def _split_in(name: str) -> str | None:
+    splits = {*map(formats.split_of, re.findall("[A-Za-z]+", name))} - {None}
+    return splits.pop() if len(splits) == 1 else None
 
 
 def _choose(paths: Iterable[Path], split: str | None, notes: Notes, format: str | None) -> tuple[list[Path], Any]:
@@ -57,12 +63,16 @@ def _choose(paths: Iterable[Path], split: str | None, notes: Notes, format: str 
     for path in paths:
         relative = path.relative_to(root)
         if not any(map(_NOT_DATA.match, relative.parts)):
-            words = reversed(re.findall("[a-z]+", str(relative).lower()))
-            groups.setdefault(next(filter(None, map(formats.split_of, words)), None), []).append(path)
+            groups.setdefault(next(filter(None, map(_split_in, relative.parts)), None), []).append(path)
     if not groups:
         raise ValueError(f"found no data files ({' '.join(_KINDS)}). For other names, pass format=.")
     if list(groups) == [None]:
         chosen = groups[None]
+    elif not split and "train" in groups and 2 * len(groups.get(None, [])) > sum(map(len, groups.values())):
+        raise ValueError(
+            f"{groups['train'][0].name} is named as the training split, but most files have no split in their name. "
+            "Pass split='train' to leave them out, or a list of Path objects to choose the files yourself."
+        )
     else:
         named = {"train": groups[None]} if None in groups else {}
         named |= {name: group for name, group in groups.items() if name}
@@ -77,8 +87,10 @@ def _choose(paths: Iterable[Path], split: str | None, notes: Notes, format: str 
 
 def _file_tables(path: Path, notes: Notes, split: str | None, options: dict[str, Any]) -> Iterator[pa.Table]:
     kind = options["format"] or _KINDS.get(_suffix(path))
-    if split and formats.split_of(split) in {*map(formats.split_of, re.findall("[A-Za-z]+", path.name))} - {None}:
-        split = None if kind != "xlsx" else split
+    if split and _split_in(path.name) == (formats.split_of(split) or split):
+        split = None
+    if kind == "text" and not options["format"] and (options["sep"] or formats.has_header(path, options["encoding"])):
+        kind = "csv"
     if kind not in _KINDS.values():
         raise ValueError(f"cannot tell how to read it. Pass format= one of {sorted({*_KINDS.values()})}.")
     if kind not in ("json", "xlsx"):
@@ -117,6 +129,18 @@ def _tables(paths: list[Path], notes: Notes, split: str | None, options: dict[st
                 count += len(table)
                 yield _tidy(table, spellings)
 
+
+def _rows(paths: list[Path], split: str | None, options: dict[str, Any]) -> Iterator[dict]:
+    for table in _tables(paths, Notes(warn=True), split, options):
+        yield from table.to_pylist()
+
+
+def _from_files(paths: list[Path], notes: Notes, split: str | None, streaming: bool, options: dict[str, Any]) -> Any:
+    paths = [path.absolute() for path in paths]
+    if streaming:
+        return to_stream(partial(_rows, paths, split, options), notes)
+    return to_dataset(_tables(paths, notes, split, options), notes)
+
 # %% ../nbs/21_data.ipynb #d6854f3e
 @contextmanager
 def _quiet() -> Iterator[None]:
@@ -130,7 +154,7 @@ def _quiet() -> Iterator[None]:
         yield
 
 
-def _from_hub(name: str, path: Path, config: str | None, streaming: bool) -> Any:
+def _from_hub(name: str, path: Path, config: str | None, split: str | None, streaming: bool) -> Any:
     near = difflib.get_close_matches(path.name, os.listdir(path.parent), 1) if path.parent.is_dir() else []
     missing = f"There is no file or folder {name!r}" + (f" (did you mean {near[0]!r}?)" if near else "")
     local = _suffix(path) in _KINDS or ("/" in name and path.parent.is_dir() and near)
@@ -147,7 +171,7 @@ def _from_hub(name: str, path: Path, config: str | None, streaming: bool) -> Any
             "Check the connection, or set HF_HUB_OFFLINE=1 to use a copy downloaded earlier."
         ) from error
     with _quiet():
-        return datasets.load_dataset(name, config, streaming=streaming)
+        return datasets.load_dataset(name, config, split=split if "[" in (split or "") else None, streaming=streaming)
 
 # %% ../nbs/21_data.ipynb #edc02d76
 def _from_object(source: Any, split: str | None) -> Any:
@@ -155,12 +179,14 @@ def _from_object(source: Any, split: str | None) -> Any:
     if isinstance(source, pd.DataFrame):
         frame, name = source.reset_index(drop=not any(source.index.names)), "the DataFrame"
         source = frame.astype(object).where(frame.notna(), None).to_dict("records")
+    elif isinstance(source, Mapping):
+        source = {key: list(cells) if pd.api.types.is_array_like(cells) else cells for key, cells in source.items()}
     elif isinstance(source, bytes) or not isinstance(source, Iterable):
         raise TypeError(f"Data is a path, a Hub name, a DataFrame, a list or a Dataset; got {type(source).__name__}.")
 
     def tables() -> Iterator[pa.Table]:
         with _naming(name):
-            rows = formats.records(dict(source) if isinstance(source, Mapping) else list(source), split)
+            rows = formats.records(source if isinstance(source, dict) else list(source), split)
             spellings: dict[str, str] = {}
             yield from (_tidy(table, spellings) for table in to_tables(map(formats.as_row, rows)))
 
@@ -192,6 +218,10 @@ def read_data(
     if sep is not None and len(sep) != 1:
         raise ValueError(f"sep is a single character; got {sep!r}.")
     name = "the data"
+    options = dict(encoding=encoding, sep=sep, header=header, quoted=quoted, sheet=sheet)
+    options |= dict(format=format, sample_by=sample_by)
+    if isinstance(source, list | tuple) and source and all(isinstance(item, Path) for item in source):
+        return _from_files(list(source), Notes(), split, streaming, options)
     if isinstance(source, str | os.PathLike):
         name, path = os.fspath(source), Path(source).expanduser()
         if not name.strip():
@@ -205,20 +235,9 @@ def read_data(
             if not path.is_file():
                 with _naming(name):
                     paths, split = _choose(found, split, notes, format)
-            options = dict(encoding=encoding, sep=sep, header=header, quoted=quoted, sheet=sheet, format=format)
-            arguments = ([file.absolute() for file in paths], split, options | {"sample_by": sample_by})
-            if not streaming:
-                return to_dataset(_tables(arguments[0], notes, *arguments[1:]), notes)
-
-            def rows() -> Iterator[dict]:
-                for table in _tables(arguments[0], Notes(), *arguments[1:]):
-                    yield from table.to_pylist()
-
-            stream = datasets.IterableDataset.from_generator(rows)
-            stream.info.description = notes.dumps()
-            return stream
+            return _from_files(paths, notes, split, streaming, options)
         else:
-            source = _from_hub(name, path, config, streaming)
+            source = _from_hub(name, path, config, split, streaming)
     loaded = datasets.Dataset | datasets.IterableDataset
     if isinstance(source, Mapping) and any(isinstance(part, loaded | pd.DataFrame) for part in source.values()):
         with _naming(name):
