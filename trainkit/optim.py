@@ -42,7 +42,8 @@ def _trial(make: Factory, device: torch.device, dtype: torch.dtype) -> tuple[Ten
         optimizer.step()
     if not matrix.isfinite().all() or torch.equal(matrix, start):
         raise RuntimeError("a trial step left the weights unchanged or not finite")
-    held = sum(value.nbytes for value in optimizer.state[matrix].values() if isinstance(value, Tensor))
+    sized = [value for key, value in optimizer.state[matrix].items() if not key.startswith("qmap")]
+    held = sum(value.nbytes for value in sized if isinstance(value, Tensor))
     return matrix.detach(), held / matrix.numel()
 
 
