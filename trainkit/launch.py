@@ -31,7 +31,9 @@ from .ranks import Ranks
 # %% ../nbs/17_launch.ipynb #e9db2765
 _GO_BETWEEN = """
 import os, subprocess as s, sys
-detach = {"creationflags": s.CREATE_NO_WINDOW | s.CREATE_NEW_PROCESS_GROUP} if os.name == "nt" else {"start_new_session": True}
+detach = {"start_new_session": True}
+if os.name == "nt":
+    detach = {"creationflags": s.CREATE_NO_WINDOW | s.CREATE_NEW_PROCESS_GROUP}
 log = open(sys.argv[1], "ab")
 print(s.Popen([sys.executable, "-u", *sys.argv[2:]], stdin=s.DEVNULL, stdout=log, stderr=log, **detach).pid)
 """
@@ -126,13 +128,8 @@ def _run_ranks(parcel: str, path: str, processes: int, changes: dict[str, Any]) 
             if (
                 end.signal_name() in ("SIGKILL", "SIGSEGV", "SIGBUS") or not errors.read()
             ):  # it could not tell us itself
-                errors.rewrite(
-                    [
-                        {
-                            "error": f"The process of rank {rank} was killed (exit code {end.exitcode}), perhaps for lack of memory."
-                        }
-                    ]
-                )
+                cause = f"The process of rank {rank} was killed (exit code {end.exitcode}), perhaps for lack of memory."
+                errors.rewrite([{"error": cause}])
                 raise
         if not (retry := errors.read()[0]["retry"]):
             raise

@@ -143,7 +143,7 @@ def local(tensor: Any) -> torch.Tensor:
 
 
 def whole(state: Any, keep: bool) -> Any:
-    """`state` with each sharded tensor gathered, one at a time. All ranks take part; those that `keep` get the result."""
+    """`state` with its sharded tensors gathered. All ranks take part; those that `keep` get the result."""
     if isinstance(state, dict):
         return {name: whole(value, keep) for name, value in state.items()}
     if hasattr(state, "full_tensor"):

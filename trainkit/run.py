@@ -53,8 +53,8 @@ class Run:
     @property
     def _records(self) -> Folder:
         """The folder with the history and checkpoints: for a recipe in rounds, the present or best round."""
-        number = self._root.info.get("round")
-        if number is not None and (path := self._root.path / f"round-{int(number)}") != self._round.path:
+        name = self._root.info.get("round")
+        if name is not None and (path := self._root.path / f"round-{Path(name).name}") != self._round.path:
             self._round, self._task = Folder(path), None
         return self._round
 
@@ -389,7 +389,7 @@ def start(job: Job) -> Run:
 
 # %% ../nbs/18_run.ipynb #697a5106
 def open_run(folder: str | os.PathLike, **own: Any) -> Run:
-    """The run in `folder`, live or ended. A folder holds no code, so a `model`, `loss` or `metrics` of your own is passed here."""
+    """The run in `folder`, live or ended. It holds no code: pass a `model`, `loss` or `metrics` of your own here."""
     run = Run(folder)
     if "recipe" not in run._root.info:
         raise FileNotFoundError(f"There is no run in {run.folder}. list_runs() shows the runs in a folder.")

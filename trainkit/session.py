@@ -60,7 +60,8 @@ def evals_without_gain(values: Sequence[float], direction: str, min_delta: float
 SAVE_SECONDS = 180  # between checkpoints, unless `save_every` says otherwise
 MAX_BAD_STEPS = 10  # non-finite updates in a row before the run fails
 # A resume must keep these settings, as the saved state was made with them.
-FIXED = ("seed", "shuffle", "batch_size", "max_length", "optimizer", "optimizer_options", "betas", "weight_decay", "lora", "quantize", "metric", "direction")  # fmt: skip
+FIXED: tuple[str, ...] = ("seed", "shuffle", "batch_size", "max_length", "lora", "quantize", "metric", "direction")
+FIXED += ("optimizer", "optimizer_options", "betas", "weight_decay")
 
 
 class Session:

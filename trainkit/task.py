@@ -76,9 +76,7 @@ class Task:
     def prepare(cls, config: Config, model: Any, data: Any, valid: Any = None, **functions: Any) -> Self:
         """Build the task from the arguments of its training call."""
         if not isinstance(model, nn.Module):
-            raise TypeError(
-                f"fit trains an nn.Module, not a {type(model).__name__}. For a Hub name use finetune or classify."
-            )
+            raise TypeError(f"fit trains an nn.Module, not a {type(model).__name__}. For a Hub name, use finetune.")
         for name in ("lora", "quantize", "max_length"):
             if getattr(config, name):
                 raise SettingError(f"{name}= is for the recipes; fit takes the model and the rows as they are.")
@@ -177,15 +175,13 @@ class Task:
     def reopen(cls, config: Config, folder: Path, model: Any = None, **functions: Any) -> Self:
         """Rebuild the task from what `store` saved."""
         if model is None:
-            raise ValueError(
-                "A run folder holds no code, so it cannot build this model: use open_run(folder, model=...)."
-            )
+            raise ValueError("A run folder holds no code to build this model: use open_run(folder, model=...).")
         task = cls(model, None)
         task.functions = functions
         return task
 
     def predict(self, data: Any, outputs: Callable) -> Any:
-        """A table with the most likely class of each row. `outputs(function, rows)` applies `function` to each batch."""
+        """Each row's most likely class. `outputs(function, rows)` applies `function` to each batch."""
         import pandas as pd
 
         def logits(model: nn.Module, batch: Any, rows: int) -> torch.Tensor:
