@@ -62,7 +62,7 @@ def short(value: float, digits: int = 3) -> str:
     for size, letter in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
         if size <= abs(value) < 1e12:
             return f"{value / size:.{digits}g}{letter}"
-    if 0 < abs(value) < 0.01:
+    if 0 < abs(value) < 0.001:
         mantissa, exponent = f"{value:.{digits - 1}e}".split("e")
         return f"{float(mantissa):g}e{int(exponent)}"
     return f"{value:.{digits}g}"
