@@ -32,7 +32,7 @@ class Kind(NamedTuple):
 
 _WRITERS = ("distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct")
 _READERS = ("sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilbert-base-uncased")
-_TEXT = ("model", "data", "valid", "text")
+_TEXT = ("model", "valid", "data", "text")
 TASKS = {
     "finetune": Kind(
         "Fine-tune a language model", "finetune", (*_TEXT, "answer", "train_on"), "instructions", _WRITERS
@@ -49,7 +49,7 @@ TASKS = {
     "pretrain": Kind(
         "Train a language model from scratch",
         "pretrain",
-        (*_TEXT[1:], "tokenizer", "layers", "heads", "width"),
+        ("layers", "heads", "width", "tokenizer", "data", "valid", "text"),
         "corpus",
     ),
     "looped": Kind("Train a looped transformer", "train_looped", (), schedule=("wsd", 100)),
@@ -69,29 +69,26 @@ class TaskPicker(View):
         self.task = classed(ui.Dropdown(description="Task", options=options, value=task), "tk-wide")
         self.upload = ui.FileUpload(description="Upload")
 
-        def menu(label: str, hint: str = "auto") -> ui.Combobox:
-            return ui.Combobox(description=label, placeholder=hint, continuous_update=False)
-
         self.fields: dict[str, Any] = {
-            "model": classed(menu("Model: Hub name or folder"), "tk-wide"),
-            "data": classed(field("Data: path or Hub name", "built-in sample"), "tk-wide"),
+            "model": classed(field("Model: Hub name or folder"), "tk-rest"),
+            "data": classed(field("Data: path or Hub name", "built-in sample"), "tk-first"),
             "unlabeled": classed(field("Unlabelled data", "path or Hub name"), "tk-wide"),
-            "valid": field("Validation: path or share"),
-            "text": menu("Text column"),
-            "answer": menu("Answer column"),
-            "pair": menu("Second text column"),
-            "label": menu("Label column"),
+            "valid": field("Validation", "share or path"),
+            "text": field("Text column"),
+            "answer": field("Answer column"),
+            "pair": field("Second text"),
+            "label": field("Label column"),
             "train_on": ui.Dropdown(description="Train on", options=[("answers", ""), ("all tokens", "all")]),
-            "tokenizer": menu("Tokenizer", "char"),
+            "tokenizer": field("Tokenizer", "char", ["char", "bpe"]),
             "layers": field("Layers", 4),
             "heads": field("Heads", 4),
             "width": field("Width", 128),
         }
-        self.fields["tokenizer"].options, self.objects = ["char", "bpe"], {}
+        self.objects = {}
         for name, value in given.items():
-            if name in self.fields and isinstance(value, str | int | float | os.PathLike) and value != "answers":
+            if name in TASKS[task].fields and isinstance(value, str | int | float | os.PathLike) and value != "answers":
                 self.fields[name].value = str(value)
-            elif value is not None:
+            elif value is not None and name != "train_on":
                 self.objects[name] = value
                 if name in self.fields:
                     self.fields[name].placeholder, self.fields[name].disabled = f"your {type(value).__name__}", True
@@ -122,10 +119,12 @@ class TaskPicker(View):
         ]
         visible(self.upload, "data" not in self.objects)
         value: dict[str, Any] = {"model": kind.models[0]} if kind.models else {}
-        value |= {name: text for name in kind.fields if (text := self.fields[name].value.strip())}
+        value |= {
+            name: text for name, each in self.fields.items() if name in kind.fields and (text := each.value.strip())
+        }
         value |= typed({name: self.fields[name] for name in ("valid", "layers", "heads", "width") if name in value})
         if second := value.pop("answer", None) or value.pop("pair", None):
-            value["text"] = (value.get("text", ""), second)
+            value["text"] = (value.get("text", "text"), second)
         value |= {
             name: each
             for name, each in self.objects.items()

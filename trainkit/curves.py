@@ -87,7 +87,8 @@ class Curves:
         if self.size > len(history) or self.size and history[self.size - 1] is not self._last:
             self.size = 0  # a resume or a new round has replaced the history
         if len(history) > self._table.shape[1]:
-            self._table = np.pad(self._table, [(0, 0), (0, len(history))])
+            kept, self._table = self._table[:, : self.size], np.empty((len(COLUMNS), 2 * len(history)))
+            self._table[:, : self.size] = kept
         new = history[self.size :]
         for row, name in zip(self._table, COLUMNS):
             row[self.size : len(history)] = [record.get(name, math.nan) for record in new]

@@ -92,8 +92,7 @@ class Dashboard(View):
         self.run: Run | None = None
         self.live: LivePlot | None = None
         self._starting = threading.Lock()
-        defaults = {each.name: each.default for each in fields(Config) if each.name != "background"}
-        settings = {name: given.pop(name) for name in [*defaults, "background"] if name in given}
+        settings = {each.name: given.pop(each.name) for each in fields(Config) if each.name in given}
         make_job("fit", settings)
         own = isinstance(model, nn.Module) and "tokenizer" not in given
         self.task = TaskPicker(
@@ -103,12 +102,13 @@ class Dashboard(View):
         self.optimizer = OptimizerPicker(self.task.value.get("model"), hardware=self.hardware)
         self.optimizer.trial = self._trial
         self.fields = {name: field(label, "auto") for name, label in _MAIN.items()}
-        for name in [name for name in defaults if name not in (*_MAIN, *_PICKED.split(), "progress")]:
-            self.fields[name] = field(name, "auto" if defaults[name] is None else defaults[name])
-        self.fields["lora"].placeholder = self.fields["quantize"].placeholder = self.fields["patience"].placeholder = (
-            "off"
-        )
-        self.fields["trackers"].placeholder = "none"
+        for each in fields(Config):
+            if each.name not in (*_MAIN, *_PICKED.split(), "progress", "background"):
+                words = ["True", "False"] if isinstance(each.default, bool) else each.metadata["words"]
+                self.fields[each.name] = field(each.name, "auto" if each.default is None else each.default, words)
+        for name in ("lora", "quantize", "patience", "trackers"):
+            self.fields[name].placeholder = "off"
+        classed(self.fields["activation_checkpointing"], "tk-wide")
         self._prefill(settings)
 
         main, rest = (list(self.fields.values())[part] for part in (slice(len(_MAIN)), slice(len(_MAIN), None)))
@@ -138,7 +138,7 @@ class Dashboard(View):
 
     def _prefill(self, settings: dict[str, Any]) -> None:
         hardware, optimizer = self.hardware, self.optimizer
-        settings.pop("background", None)
+        settings = {k: v for k, v in settings.items() if k != "background" and v != getattr(Config(), k)}
         if "device" in settings:
             name = pick_device(settings.pop("device")).name
             hardware.device.value = next(each for each in hardware.hardware.devices if each.name == name)
@@ -149,6 +149,8 @@ class Dashboard(View):
             with suppress(KeyError, TraitError):
                 menu.value = settings[name]
                 del settings[name]
+        if (settings.get("optimizer_options") or {}).keys() <= optimizer.hyper.keys():
+            settings |= settings.pop("optimizer_options", {})
         for name, each in (self.fields | optimizer.hyper | optimizer.timing | {"lr": optimizer.lr}).items():
             if name in settings and isinstance(settings[name], str | int | float | tuple | os.PathLike):
                 each.value = str(settings.pop(name))
@@ -199,8 +201,8 @@ class Dashboard(View):
         if (optimizer.steps, optimizer.default_schedule) != (steps, shape):
             optimizer.steps, optimizer.default_schedule = steps, shape
             optimizer.update()
-        if optimizer.model != chosen.get("model"):
-            optimizer.model = chosen.get("model")
+        if (optimizer.model, optimizer.lora) != (trained := (chosen.get("model"), self.settings.get("lora"))):
+            optimizer.model, optimizer.lora = trained
             optimizer.survey()
 
     def _tab_changed(self, change: Any) -> None:

@@ -27,7 +27,7 @@ def _heat_map(figure: Figure, frame: Any, shades: np.ndarray, title: str, gamma:
     axes = styled(figure.add_subplot(), title)
     image = axes.imshow(shades, cmap=_BLUES, norm=PowerNorm(gamma, 0, 1), aspect="auto", interpolation="nearest")
     for axis, names in ((axes.xaxis, frame.columns), (axes.yaxis, frame.index)):
-        labels = [name if len(name) <= 36 else name[:35] + "…" for name in map(str, names)]
+        labels = [name if len(name) <= 36 else f"{name[:22]}…{name[-13:]}" for name in map(str, names)]
         axis.set_ticks(range(len(names)), labels, fontsize=size, parse_math=False)
     for (row, column), value in np.ndenumerate(frame.to_numpy(float)):
         if (value or cell != "{:.0f}") and np.isfinite(value):
@@ -105,7 +105,8 @@ def plot_losses(losses: Mapping[str, Sequence[float]]) -> Figure:
     axes = styled((figure := Picture(7, 2.8)).add_subplot(), "Training loss", "step")
     for values, colour, dashes in zip(losses.values(), cycle(COLOURS), cycle(DASHES)):
         steps = np.arange(1.0, len(values) + 1)
-        axes.plot(*smooth(steps, np.asarray(values, float), 0.1), color=colour, ls=dashes, lw=1.8)
+        x, y = smooth(steps, np.asarray(values, float), 0.1)
+        axes.plot([*steps[:1], *x], [*values[:1], *y], color=colour, ls=dashes, lw=1.8)
     scale(axes)
     if (start := max((values[0] for values in losses.values() if len(values)), default=0)) > 0:
         low = min(np.nanmin(line.get_ydata(), initial=start) for line in axes.lines)

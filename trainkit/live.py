@@ -13,12 +13,13 @@ from html import escape
 from typing import Any, Self
 
 import ipywidgets as ui
+from IPython import get_ipython
 from IPython.display import display
 
 from .curves import Curves
 from .folder import LIVE
 from .plot import Chart, plot_run
-from .progress import in_notebook, paced
+from .progress import Progress, in_notebook, paced
 from .recorder import Recorder
 from .run import Run, open_run
 from .widgets import STYLE, Slot, View, alert, button, cells, classed, field, row, soft, typed, visible
@@ -133,7 +134,10 @@ class LivePlot(View):
             and "tk-error" not in self.answer.value
         ):
             self.answer.value = ""  # the order has been carried out
-        self.title.value = f"<h4>{escape(self.run.folder.name)} &nbsp;{badge(status)}</h4>"
+        deaf = live and kernel is not None and kernel.busy and not kernel.concurrent  # a click would not arrive
+        why = "The controls return when the running cell ends." * (deaf and not self._recorder)
+        name = escape(self.run.folder.name)
+        self.title.value = f"<h4>{name} &nbsp;{badge(status)} &nbsp;<span class='tk-soft'>{why}</span></h4>"
         facts = "".join(f"<div><span class='tk-soft'>{k}</span><b>{v}</b></div>" for k, v in curves.facts().items())
         waiting = (
             "Waiting for the first update…" if self._recorder or curves.events else "Loading the model and the data…"
@@ -144,14 +148,14 @@ class LivePlot(View):
         self.notes.value = "".join((alert if event["kind"] == "warning" else soft)(event["text"]) for event in said)
         if curves.size:
             self.rate.placeholder = f"{curves['lr'][-1]:.3g}"
-        deaf = live and kernel is not None and kernel.busy and not kernel.concurrent  # a click would not arrive
         usable = {"Pause": status == "running", "Resume": status in ("paused", "stopped", "failed")}
         for label, each in self.buttons.items():
             each.disabled = deaf or not usable.get(label, live)
+        self.log_scale.disabled = self.smoothing.disabled = self.rate.disabled = deaf
 
     def _repr_mimebundle_(self, **options: Any) -> Any:
         self._shown = self._shown or True
-        return super()._repr_mimebundle_(**options) | {"text/plain": f"LivePlot({self.run.folder.name!r})"}
+        return super()._repr_mimebundle_(**options)
 
     def _own(self) -> Recorder:
         if self._recorder is None or self._closed:
@@ -195,5 +199,5 @@ def show(run: Run) -> None:
     else:
         html = f"{STYLE}<div class='tk mathjax_ignore tex2jax_ignore'>{soft(repr(run))}{_ending(run)}</div>"
         display({"text/html": html, "text/plain": repr(run)}, raw=True)
-        if run.history:
+        if run.history and Progress.last != (run.folder, get_ipython().execution_count):  # not twice in one cell
             display(plot_run(run))

@@ -56,7 +56,7 @@ class HardwarePicker(View):
     def __init__(self) -> None:
         super().__init__()
         self.hardware = found = detect_hardware()
-        devices = [(f"{d.name}: {d.label}, {_size(d.free)} free of {_size(d.memory)}", d) for d in found.devices]
+        devices = [(f"{d.name}: {d.label}, {_size(d.memory)}", d) for d in found.devices]
         self.device = classed(ui.Dropdown(description="Device", options=devices), "tk-wide")
         self.precision, self.processes = ui.Dropdown(description="Precision"), ui.Dropdown(description="Processes")
         self.threads = ui.Dropdown(
@@ -94,15 +94,16 @@ class HardwarePicker(View):
         extra = {"threads": self.threads.value, "processes": self.processes.value != 1 and self.processes.value}
         self.value = {"device": device.name, "precision": precision} | {k: v for k, v in extra.items() if v}
         built = {"cuda": torch.backends.cuda.is_built(), "mps": torch.backends.mps.is_built(), "xpu": torch.version.xpu}
-        missing = [
-            f"{kind.upper()} ({'no device or driver found' if built[kind] else 'not in this build of torch'})"
-            for kind in KINDS
-            if not any(d.name.startswith(kind) for d in self.hardware.devices)
+        missing = [kind for kind in KINDS if not any(d.name.startswith(kind) for d in self.hardware.devices)]
+        absent = [
+            f"{kinds.upper()}: {why}."
+            for why, wanted in (("no device or driver found", True), ("not in this build of torch", False))
+            if (kinds := ", ".join(kind for kind in missing if bool(built[kind]) == wanted))
         ]
         why = "the only device" if len(self.hardware.devices) == 1 else "the first accelerator"
         self.reasons.value = (
             soft(f"Recommended: {best.name}, {why} here. On {device.name} use {device.precision}, as {device.reason}.")
-            + soft(f"Not available: {', '.join(missing)}." * bool(missing))
+            + soft(" ".join([f"{_size(device.free)} of its memory is free.", *absent]))
             + alert(f"{device.label} only emulates {precision}, which is slow.") * (precision not in device.native)
         )
 
@@ -118,8 +119,17 @@ class HardwarePicker(View):
 
         self.speeds.fill(lambda: table([*PRECISIONS], [[*map(speed, PRECISIONS)]]), "Measuring…")
 
-# %% ../nbs/46_pickers.ipynb #9e532727
+# %% ../nbs/46_pickers.ipynb #f3dbf0b9
 _probed: dict[tuple, list[dict]] = {}
+
+
+def _trainable(model: Any, lora: Any) -> torch.nn.Module:
+    if isinstance(model, torch.nn.Module) and not lora:
+        return model
+    name = model.name_or_path if isinstance(model, torch.nn.Module) else model  # adapters would change the object
+    shapes, add_lora = load("models.skeleton")(name), load("models.add_lora")
+    with torch.device("meta"):
+        return add_lora(shapes, lora, None) if lora else shapes
 
 
 class OptimizerPicker(View):
@@ -135,12 +145,17 @@ class OptimizerPicker(View):
         self, model: Any = None, data: Any = None, *, hardware: HardwarePicker | None = None, **arguments: Any
     ) -> None:
         super().__init__()
-        self.hardware, self.model, self.steps = hardware, model, arguments.get("steps")
+        self.hardware, self.model, self.steps, self.lora = (
+            hardware,
+            model,
+            arguments.get("steps"),
+            arguments.get("lora"),
+        )
         self.trial: Callable[[], dict[str, Any]] = lambda: (
             {"model": model, "data": data} | arguments | (hardware.value if hardware else {}) | self.value
         )
         self.name = classed(ui.Dropdown(description="Optimizer", options=[*OPTIMIZERS], value="adamw"), "tk-wide")
-        self.lr, self.hyper, self._name = field("Learning rate"), dict[str, ui.Text](), ""
+        self.lr, self.hyper, self._name = field("Learning rate"), dict[str, ui.Combobox](), ""
         self.schedule = ui.Dropdown(description="Schedule", options=["auto", *SHAPES])
         self.timing = {"warmup": field("Warm-up"), "min_lr": field("Final rate", 0)}
         self.default_schedule: tuple[str, float] = "cosine", 0.05
@@ -195,7 +210,7 @@ class OptimizerPicker(View):
         optimizer = torch.optim.SGD([torch.zeros(1)], lr=peak)
         schedule = make_schedule(optimizer, shape, steps, warmup=warmup, min_lr=config.min_lr)
         done = range(0, steps, steps // 300 + 1)
-        axes = styled((figure := Picture(3.9, 0.55, layout="none")).add_axes((0.02, 0.3, 0.93, 0.66)), ticks=4)
+        axes = styled((figure := Picture(3.9, 0.5, layout="none")).add_axes((0.05, 0.36, 0.9, 0.6)), ticks=4)
         axes.plot(done, rates := [schedule.rate(step) for step in done], color=BLUE, lw=1.5)
         axes.fill_between(done, rates, color=BLUE, alpha=0.15, lw=0)
         axes.set(xlim=(0, steps), ylim=(0, 1.08 * peak), yticks=[])
@@ -205,7 +220,7 @@ class OptimizerPicker(View):
 
     def survey(self, *_: Any) -> None:
         """Find out what works on the device, and how much memory each optimizer needs for `model`."""
-        device, model = self.hardware.value["device"] if self.hardware else "auto", self.model
+        device, model, lora = self.hardware.value["device"] if self.hardware else "auto", self.model, self.lora
 
         def look() -> str:
             if (key := (device, *OPTIMIZERS.values())) not in _probed:
@@ -215,7 +230,7 @@ class OptimizerPicker(View):
             }
             with suppress(Exception):  # a wrong model name is reported where the model is used
                 if model is not None:
-                    shapes = model if isinstance(model, torch.nn.Module) else load("models.skeleton")(model)
+                    shapes = _trainable(model, lora)
                     working = {name: _size(state_bytes(shapes, name)) for name in working}
             lost = alert(f"{self._name} does not work on {device}; choose again.") * (self._name not in working)
             labels = {f"{name}: state of {size}": name for name, size in working.items()}
@@ -268,8 +283,9 @@ class OptimizerPicker(View):
                 k: v for k, v in trial.items() if k not in ("optimizer", "optimizer_options", "betas", "weight_decay")
             }
             found = trainkit.compare_optimizers(**shared, optimizers=names)
-            frame = found.table.reset_index(drop=found.table.index.name is None)
-            cells = frame.map(lambda cell: short(cell) if isinstance(cell, float) else cell).to_numpy().tolist()
-            return table([*frame], cells) + image(found.plot(), "The optimizers' losses"), None
+            cells = found.table.map(lambda cell: cell if isinstance(cell, str) else short(cell)).to_numpy().tolist()
+            return table([name.replace("_", " ") for name in found.table], cells) + image(
+                found.plot(), "The optimizers' losses"
+            ), None
 
         self._try(f"Comparing {', '.join(names)}…", race)

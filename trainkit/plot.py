@@ -111,7 +111,7 @@ _ABOVE: dict[str, Any] = {
     "handletextpad": 0.4,
 }
 _SERIES: dict[str, dict[str, Any]] = {
-    "raw": {"color": SKY, "alpha": 0.55, "lw": 0.8},
+    "raw": {"color": BLUE, "alpha": 0.33, "lw": 0.8},
     "training": {"color": BLUE, "lw": 2},
     "validation": {"color": RED, "lw": 1.4, "marker": "o", "ms": 3.5},
     "best": {"color": RED, "ls": "", "marker": "*", "ms": 12},

@@ -37,6 +37,8 @@ def paced(draw: Callable[[], Any], least: float = 1.0, share: float = 0.02) -> f
 class Progress:
     """The display of a blocking run. The loop calls `tick` between updates, and `close` at the end."""
 
+    last: Any = None  # the run that was pictured last, and in which cell
+
     def __init__(self, run: Run) -> None:
         self.run, self._due, self._notebook = run, 0.0, in_notebook()
         self._curves: Any = None
@@ -105,10 +107,12 @@ class Progress:
         facts = curves.facts()
         line = ", ".join(f"{label} {value}" for label, value in facts.items())
         if self._notebook:
+            from IPython import get_ipython
             from IPython.display import DisplayHandle
 
             from trainkit.plot import Chart
 
+            Progress.last = self.run.folder, get_ipython().execution_count
             self._chart, first = self._chart or Chart(), self._shown is None
             self._shown = self._shown or DisplayHandle()
             self._chart.draw(curves)

@@ -16,7 +16,7 @@ import sys
 import tempfile
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
 from html import escape
@@ -39,9 +39,10 @@ STYLE = """<style>
 .tk .widget-html:has(> :is(.widget-html-content:empty)), .tk .widget-html:has(style) {display: none}
 .tk-card {border: 1px solid var(--line); border-radius: 6px; padding: 10px 14px 14px; gap: 10px}
 .tk h4 {margin: 0; font-size: 14px; font-weight: 600}
-.tk-grid.tk-grid {display: grid; grid-template-columns: repeat(auto-fill, minmax(125px, 1fr)); gap: 10px;
+.tk-grid.tk-grid {display: grid; grid-template-columns: repeat(auto-fill, minmax(max(110px, 14%), 1fr)); gap: 10px;
   align-items: end}
-.tk-grid > * {width: auto !important} .tk-wide {grid-column: span 2} .tk-rest {grid-column: span 3} .tk-most {grid-column: 1 / -2}
+.tk-grid > * {width: auto !important} .tk-wide {grid-column: span 2}
+.tk-rest {grid-column: span 3} .tk-most {grid-column: 1 / -2}
 .tk-runs > * + * {border-top: 1px solid var(--line); padding: 3px 0} .tk-runs .tk-row {flex-wrap: nowrap}
 .tk-grid > .widget-inline-hbox {flex-direction: column; height: auto; align-items: stretch}
 .tk-grid > * > .widget-label {width: auto; text-align: left; height: 20px; line-height: 18px; font-size: 12px;
@@ -51,7 +52,7 @@ STYLE = """<style>
 .tk input::placeholder, .tk textarea::placeholder {color: var(--soft); opacity: .75}
 .tk-row {gap: 8px; align-items: center; flex-wrap: wrap} .tk-row > .widget-button {width: auto; padding: 0 14px}
 .tk-row .widget-label {width: auto} .tk-fill {flex: 1 1 120px}
-.tk-soft {color: var(--soft); font-size: 12px}
+.tk-soft {color: var(--soft); font-size: 12px; font-weight: 400}
 .tk-alert {border-left: 3px solid #E69F00; background: #E69F0020; padding: 6px 10px; margin: 2px 0;
   white-space: pre-wrap}
 .tk-error {border-color: #D55E00; background: #D55E0020} .tk summary {cursor: pointer; color: var(--soft)}
@@ -68,13 +69,17 @@ STYLE = """<style>
 .tk-status {border-radius: 10px; padding: 2px 10px; font-size: 12px; background: #8883}
 .tk-running {background: #56B4E955} .tk-finished {background: #009E7344}
 .tk-paused {background: #E69F0055} .tk-failed {background: #D55E0055}
-.tk .jupyter-widget-tab > .widget-tab-contents {border: 0; border-top: 1px solid var(--line); padding: 12px 0;
+.tk .jupyter-widget-tab > .widget-tab-contents {background: none;
+  border: 0; border-top: 1px solid var(--line); padding: 12px 0;
   overflow: visible}
 .tk .jupyter-widget-tab > .lm-TabBar .lm-TabBar-tab {flex: none; border: 0; background: none; padding: 2px 18px;
   font-size: 14px}
 .tk .jupyter-widget-tab > .lm-TabBar .lm-mod-current::before {top: auto; bottom: 0}
 .tk .jupyter-widget-Collapse-header {border: 0; background: none; padding: 0; font-weight: 400; color: var(--soft)}
-.tk .jupyter-widget-Collapse-contents {border: 0; padding: 8px 0 0}
+.tk .jupyter-widget-Collapse-contents {background: none; border: 0; padding: 8px 0 0}
+.tk-first {grid-column: 1 / span 2} .tk .widget-checkbox input {margin-bottom: 3px}
+body[data-jp-theme-light=false] .tk img {filter: brightness(1.35)}
+body[data-jp-theme-light=false] .tk select {appearance: auto; background-image: none; padding-right: 0}
 </style>"""
 
 
@@ -107,9 +112,9 @@ def button(label: str, action: Callable[[], Any], **options: Any) -> ui.Button:
     return made
 
 
-def field(label: str, hint: Any = "auto") -> ui.Text:
+def field(label: str, hint: Any = "auto", choices: Sequence[str] = ()) -> ui.Combobox:
     """A text field for a setting. Left empty, it shows `hint` and leaves the setting to its default."""
-    return ui.Text(description=label, placeholder=str(hint), continuous_update=False)
+    return ui.Combobox(description=label, placeholder=str(hint), options=choices, continuous_update=False)
 
 
 def typed(fields: dict[str, Any]) -> dict[str, Any]:
