@@ -138,8 +138,12 @@ class Classify(Recipe):
         *,
         tokenizer: Any = None,
         metrics: Callable | None = None,
-        **columns: Any,
+        text: Any = None,
+        label: str | None = None,
+        regression: bool | None = None,
+        decimal: str | None = None,
     ) -> Self:  # type: ignore[override]
+        columns = {"text": text, "label": label, "regression": regression, "decimal": decimal}
         options: dict[str, Any] = {"columns": columns}
         rows = _read(samples.labelled() if data is None else data, options)
         columns["regression"] = regression = rows.features["label"].dtype == "float64"
@@ -151,6 +155,7 @@ class Classify(Recipe):
         options["labels"] = _labels(train, model)
         options["defaults"] = {
             "epochs": 3,
+            "batch_size": 16,
             "schedule": "linear",
             "warmup": 0.1,
             "metric": "mse" if regression else "accuracy",
@@ -175,7 +180,7 @@ class Classify(Recipe):
                 with unpadded_encoder(model):
                     fast = model.base_model(input_ids=ids, lengths=batch["lengths"]).last_hidden_state
                     logits = model(input_ids=ids, lengths=batch["lengths"]).logits
-                check_close(fast[mask], plain[mask], "hidden states", model.dtype)
+                check_close(fast[:, 0], plain[:, 0], "hidden states", model.dtype)
                 check_close(logits, model(input_ids=ids, attention_mask=mask).logits, "logits", model.dtype)
         except Exception:
             return False

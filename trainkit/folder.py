@@ -22,7 +22,7 @@ from typing import Any
 import psutil
 from filelock import FileLock, Timeout
 
-from .checkpoint import FORMAT, DamagedCheckpoint, read_checkpoint, write_atomically
+from .checkpoint import FORMAT, DamagedCheckpoint, naming, read_checkpoint, write_atomically
 
 # %% ../nbs/12_folder.ipynb #32eb25df
 _encode = json.JSONEncoder(allow_nan=False).encode
@@ -68,7 +68,7 @@ class Log:
     def append(self, record: dict[str, Any]) -> None:
         """Add a record, after closing a line that a crash left torn."""
         line = _line(record)
-        try:
+        with naming(self.path):
             if self._file is None:
                 self._file = self.path.open("a+b", buffering=0)
                 if end := self._file.seek(0, os.SEEK_END):
@@ -76,8 +76,6 @@ class Log:
                     line = line if self._file.read(1) == b"\n" else b"\n" + line
             while line:
                 line = line[self._file.write(line) :]
-        except OSError as error:
-            raise OSError(f"Could not write {self.path}: {error}. What was saved before is intact.") from error
 
     def rewrite(self, records: list[dict[str, Any]]) -> None:
         """Replace all records at once."""
@@ -88,7 +86,7 @@ class Log:
         """Let go of the file, if `durable` only once it is on disk."""
         file, self._file = self._file, None
         if file is not None:
-            with file:
+            with file, naming(self.path):
                 if durable:
                     os.fsync(file.fileno())
 
@@ -133,6 +131,14 @@ class Folder:
         info = folder.info
         if not info and any((folder.path / name).exists() for name in ("checkpoints", "recipe", "history.jsonl")):
             raise RunError(f"{folder.path} holds files that a run would overwrite. Choose another out=.")
+        if info.get("started") and not resume and folder.untrained():  # a call that failed at once may be repeated
+            for path in [
+                *folder.path.glob("checkpoints/*"),
+                *(log.path for log in folder.logs),
+                folder.path / "run.json",
+            ]:
+                path.unlink(missing_ok=True)
+            return folder
         if info.get("started") and not resume:
             raise FileExistsError(
                 f"{folder.path} already holds a run. Continue it with resume=True, or choose another out=."
@@ -140,6 +146,11 @@ class Folder:
         if info.get("started") and info["recipe"] != recipe:
             raise ValueError(f"{folder.path} holds a {info['recipe']} run, which {recipe} cannot resume.")
         return folder
+
+    def untrained(self) -> bool:
+        """Whether the run failed before its first update."""
+        trained = self.history.read() or any(self.checkpoints()) or "round" in self.info
+        return not trained and self.read("status.json").get("status") == "failed"
 
     def read(self, name: str) -> dict[str, Any]:
         """One of the JSON files; empty if it is not there."""

@@ -4,13 +4,16 @@
 
 # %% auto #0
 __all__ = ['PRECISIONS', 'KINDS', 'Device', 'Hardware', 'usable_cores', 'host_memory', 'detect_hardware', 'pick_device',
-           'autocast', 'matmul_speed']
+           'autocast', 'keeping_memory', 'matmul_speed']
 
-# %% ../nbs/00_hardware.ipynb #02a513a3
+# %% ../nbs/00_hardware.ipynb #4a5503ab
+import ctypes
 import math
 import os
 import platform
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -147,6 +150,23 @@ def autocast(device: str, precision: str) -> torch.autocast:
     """Compute in `precision` while the weights stay fp32."""
     dtype = None if precision == "fp32" else PRECISIONS[precision]
     return torch.autocast(torch.device(device).type, dtype, enabled=dtype is not None)
+
+# %% ../nbs/00_hardware.ipynb #9253835f
+@contextmanager
+def keeping_memory() -> Iterator[None]:
+    """Reuse freed memory instead of returning it to the system, until the block ends."""
+    if platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc, trim_threshold, mmap_threshold, mmap_max = ctypes.CDLL(None), -1, -3, -4
+    libc.mallopt(mmap_max, 0)
+    libc.mallopt(trim_threshold, -1)
+    try:
+        yield
+    finally:  # glibc cannot be asked for its settings; these are the ones it settles on after a large allocation
+        for setting, value in [(mmap_max, 2**16), (mmap_threshold, 2**25), (trim_threshold, 2**26)]:
+            libc.mallopt(setting, value)
+        libc.malloc_trim(0)
 
 # %% ../nbs/00_hardware.ipynb #20205eb0
 def matmul_speed(device: str = "cpu", precision: str = "fp32", seconds: float = 0.5) -> float:

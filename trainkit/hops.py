@@ -89,7 +89,20 @@ class Curriculum(Callback):
         self.chains.stage = state["stage"]
 
 # %% ../nbs/38_hops.ipynb #8ac2522b
-DEFAULTS = {"hops": 6, "entities": 20, "relations": 4, "width": 64, "heads": 4, "layers": 1, "positions": None, "loops": None, "mean_loops": 4, "loop_range": (2, 8), "threshold": 0.9, "label_smoothing": 0.0}  # fmt: skip
+DEFAULTS = {
+    "hops": 6,
+    "entities": 20,
+    "relations": 10,
+    "width": 64,
+    "heads": 4,
+    "layers": 1,
+    "positions": None,
+    "loops": None,
+    "mean_loops": 4,
+    "loop_range": (2, 8),
+    "threshold": 0.9,
+    "label_smoothing": 0.0,
+}
 
 
 class Hops(Task):
@@ -112,7 +125,7 @@ class Hops(Task):
         self.callbacks = [Curriculum(self.train, options["threshold"])]
         self.callbacks += [] if loops else [RandomLoops(options["mean_loops"], *options["loop_range"])]
         self.defaults = {
-            "steps": 6000,
+            "steps": 5000,
             "batch_size": 128,
             "eval_every": 200,
             "schedule": "wsd",
@@ -120,10 +133,15 @@ class Hops(Task):
             "metric": "accuracy",
         }
         self.lr_factor = 2.0
+        self.defaults |= {"weight_decay": 0.1} if config.optimizer == "auto" else {}
 
     @classmethod
     def prepare(cls, config: Config, model: Any = None, data: Any = None, valid: Any = None, **options: Any) -> Self:
         return cls(config, DEFAULTS | options)
+
+    @classmethod
+    def keywords(cls) -> set[str]:
+        return set(DEFAULTS)
 
     def store(self, folder: Path) -> None:
         folder.mkdir(exist_ok=True)
@@ -187,8 +205,8 @@ class Hops(Task):
 def train_looped(**options_and_settings: Any) -> Run:
     """Train a looped transformer to follow chains of up to `hops` relations. `DEFAULTS` lists the options.
 
-    `loops` fixes R; otherwise it is drawn around `mean_loops` within `loop_range`. `threshold` is the validation accuracy
-    at which the curriculum adds a hop; None trains on all at once. The settings are the fields of `Config`.
+    `loops` fixes R; otherwise it is drawn around `mean_loops` within `loop_range`. `threshold` is the validation
+    accuracy at which the curriculum adds a hop; None trains on all at once. The rest are settings.
     """
     options = {name: options_and_settings.pop(name) for name in DEFAULTS if name in options_and_settings}
     return start(make_job("looped", options_and_settings, **options))

@@ -43,6 +43,8 @@ VIEWS = {
     "display": "live.show",
     "confusion": "figures.plot_confusion",
     "depth": "figures.plot_depth",
+    "lr_test": "figures.plot_lr_test",
+    "losses": "figures.plot_losses",
 }
 
 

@@ -17,7 +17,7 @@ import torch
 
 from .batches import Batches, is_stream
 from .config import Config
-from .hardware import host_memory, pick_device
+from .hardware import host_memory, keeping_memory, pick_device
 from .optim import find_optimizer, make_optimizer, state_bytes
 from .randomness import seed_all
 from .ranks import local, sliced, whole
@@ -115,7 +115,10 @@ class Training(Runner):
         self.schedule = make_schedule(
             self.optimizer, str(config.schedule), self.steps, warmup=config.warmup or 0, min_lr=config.min_lr
         )
+        self._fused = self.optimizer.defaults.get("fused") and not self.caller and self.device != "mps"
         self._statistics = [b for m in self.model.modules() for b in m.buffers(False) if hasattr(m, "running_mean")]
+        if config.fast and self.device == "cpu":
+            self.undo.enter_context(keeping_memory())
         self.undo.callback(self.model.zero_grad)
         self.undo.enter_context(torch.enable_grad())
         if config.activation_checkpointing:
@@ -125,6 +128,12 @@ class Training(Runner):
     def lr(self) -> float:
         """The learning rate of the next update."""
         return float(self.optimizer.param_groups[0]["lr"])
+
+    @property
+    def eval_every(self) -> int | str:
+        """By default about ten evaluations a run, and at least one an epoch when they decide on stopping early."""
+        every = max(math.ceil((self.steps or 5000) / 10), 50)
+        return self.config.eval_every or (min(every, self.steps_per_epoch or every) if self.config.patience else every)
 
     def stop(self) -> None:
         """Ask for the run to stop before its next update."""
@@ -199,15 +208,21 @@ class Training(Runner):
     def gradient_norm(self) -> float:
         """The length of the whole gradient."""
         gradients = self._gradients()
-        norm = float(torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))) if gradients else 0.0
-        return math.sqrt(self.ranks.sum(norm**2)[0]) if self.caller else norm
+        if self.device == "cpu":  # a dot product uses every core, where a norm uses one
+            square = sum(float(flat.dot(flat)) for flat in (gradient.reshape(-1) for gradient in gradients))
+        else:
+            square = float(torch.nn.utils.get_total_norm(gradients)) ** 2
+        return math.sqrt(self.ranks.sum(square)[0] if self.caller else square)
 
     def apply(self, factor: float) -> None:
         """Make the update, with the gradient times `factor`."""
         self.consistent = False
-        if factor != 1:
-            torch._foreach_mul_(self._gradients(), factor)
+        if factor != 1 and self._fused:  # a fused optimizer scales the gradient in its own pass
+            self.optimizer.grad_scale = torch.full((), 1 / factor, device=self.device)  # type: ignore[union-attr]
+        elif factor != 1 and (gradients := self._gradients()):
+            torch._foreach_mul_(gradients, factor)
         self.optimizer.step()
+        vars(self.optimizer).pop("grad_scale", None)
         self.schedule.seek(self.schedule.last_epoch + 1)
         self.consistent, self.good_steps, self.bad_steps = True, self.good_steps + 1, 0
         if self.config.precision == "fp16" and self.good_steps % 2000 == 0:

@@ -57,6 +57,9 @@ class LoopedTransformer(nn.Module):
         self.positions = nn.Embedding(positions, width) if positions else None
         self.blocks = nn.ModuleList(Block(width, heads) for _ in range(layers))
         self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, vocab_size, bias=False)
+        self.head.weight = self.embedding.weight  # an answer then looks like an input, ready for the next loop
+        for embedding in filter(None, (self.embedding, self.positions)):
+            nn.init.normal_(embedding.weight, std=width**-0.5)
 
     def forward(self, input_ids: Tensor, loops: int | None = None) -> Tensor:
         x = self.embedding(input_ids)

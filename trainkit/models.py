@@ -100,7 +100,7 @@ def load_model(kind: str, name: Any, config: Config, **options: Any) -> tuple[nn
             llm_int8_skip_modules=["lm_head", "classifier", "pre_classifier", "score"],
         )
         options["device_map"] = {"": place}
-    model, report = from_pretrained(kind, name, dtype=dtype, output_loading_info=True, **options)
+    model, report = from_pretrained(kind, name, dtype=dtype, output_loading_info=True, use_kernels=False, **options)
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):  # evaluating would repack the weights and spoil the gradients
             module.support_avx512bf16_for_cpu = False
@@ -139,24 +139,27 @@ def export_model(model: Any, kind: str, folder: Path, sample: torch.Tensor, merg
             model.save_pretrained(folder)
             again = peft.PeftModel.from_pretrained(copy.deepcopy(model).unload(), folder)
         else:
-            if adapted:
-                model = copy.deepcopy(model)
-                if getattr(unwrapped(model), "is_quantized", False):
-                    model = _dequantized(model, dtype)
-                model = model.merge_and_unload()
-            model.save_pretrained(folder)
-            again = from_pretrained(kind, folder)
+            (_merged(model) if adapted else model).save_pretrained(folder)
+            again = from_pretrained(kind, folder, use_kernels=False)
         difference = (again.to(device).eval()(input_ids=sample.to(device)).logits - expected).abs().max()
     tolerance = 5e-2 if dtype != torch.float32 else 1e-3 if adapted else 1e-5
     if not difference <= tolerance * expected.abs().max():
         raise RuntimeError(f"The export does not reproduce the model: its logits differ by {difference:.3g}.")
 
 
-def _dequantized(model: Any, dtype: torch.dtype) -> Any:
-    """A QLoRA model on ordinary weights: merging into 4 bits would round most of the adapter away."""
+def _merged(model: Any) -> Any:
+    """A copy with the adapter added into the weights, fit only for saving."""
     import peft
 
-    state, settings = peft.get_peft_model_state_dict(model), model.peft_config["default"]
-    plain = peft.get_peft_model(model.unload().dequantize(dtype), settings)
+    model = copy.deepcopy(model)
+    if not getattr(unwrapped(model), "is_quantized", False):
+        return model.merge_and_unload()
+    # Merging into 4 bits would round most of the adapter away, so put it on ordinary weights first.
+    state, settings, base = peft.get_peft_model_state_dict(model), model.peft_config["default"], model.unload()
+    turned = [name for name, layer in base.named_modules() if getattr(layer, "source_cls", None) is transformers.Conv1D]
+    plain = peft.get_peft_model(base.dequantize(base.dtype), settings)
     peft.set_peft_model_state_dict(plain, state)
-    return plain
+    merged = plain.merge_and_unload()
+    for layer in map(merged.get_submodule, turned):  # GPT-2 stores its matrices the other way round
+        layer.weight.data = layer.weight.data.T.contiguous()
+    return merged

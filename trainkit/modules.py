@@ -19,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 @contextmanager
 def swapped(owner: Any, name: str, value: Any) -> Iterator[None]:
     """Give one object another attribute, such as another `forward`, for the length of a block."""
-    own, before = name in vars(owner), getattr(owner, name, None)
+    own, before = name in vars(owner) or name in getattr(owner, "_modules", ()), getattr(owner, name, None)
     setattr(owner, name, value)
     try:
         yield
@@ -39,6 +39,7 @@ def mode(model: nn.Module, training: bool) -> Iterator[None]:
     try:
         yield
     finally:
+        model.train(before[0][1])  # a model may do more in `train` than set its flags
         for module, flag in before:
             module.training = flag
 
@@ -70,9 +71,9 @@ def recomputing(model: Any) -> Iterator[None]:
         if not getattr(model, "supports_gradient_checkpointing", False):
             for block in blocks(model):
                 undo.enter_context(swapped(block, "forward", partial(checkpoint, block.forward, use_reentrant=False)))
-        elif not model.is_gradient_checkpointing:
+        elif not model.is_activation_checkpointing:
             undo.enter_context(swapped(model.config, "use_cache", False))
-            model.gradient_checkpointing_enable({"use_reentrant": False})
-            model.disable_input_require_grads()  # only the reentrant kind needs this hook
-            undo.callback(model.gradient_checkpointing_disable)
+            model.activation_checkpointing_enable()
+            model.disable_input_require_grads()  # only reentrant checkpointing needs this hook
+            undo.callback(model.activation_checkpointing_disable)
         yield

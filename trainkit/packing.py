@@ -13,10 +13,10 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from .dropout import attention, dropout
 from .modules import swapped
 
 # %% ../nbs/27_packing.ipynb #6cb67f89
@@ -47,7 +47,7 @@ class Layout:
         if self.real is not None:
             padded = [p.new_zeros(self.real.numel(), *p.shape[1:]).index_copy(0, self.places, p) for p in parts]
             rows = [p.unflatten(0, self.real.shape).transpose(1, 2) for p in padded]
-            output = attention(*rows, attn_mask=None if causal else self.real[:, None, None])
+            output = attention(*rows, mask=None if causal else self.real[:, None, None])
             return output.transpose(1, 2).flatten(0, 1)[self.places]
         sizes = [count * length for count, length in self.groups]
         split = zip(*(p.split(sizes) for p in parts)) if len(sizes) > 1 else [parts]
@@ -65,28 +65,29 @@ def _attention(module: nn.Module, query: Any, key: Any, value: Any, attention_ma
         raise NotImplementedError(f"its attention uses {unusual[0]}")
     layout.calls += 1
     causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
-    attention = partial(
-        F.scaled_dot_product_attention,
-        dropout_p=options.get("dropout", 0.0),
-        scale=options.get("scaling"),
-        is_causal=causal,
-        enable_gqa=key.shape[1] != query.shape[1],
-    )
-    return layout.attend(attention, causal, *(p.squeeze(0).transpose(0, 1) for p in (query, key, value)))[None], None
+    attend = partial(attention, p=options.get("dropout", 0.0), scale=options.get("scaling"), causal=causal)
+    return layout.attend(attend, causal, *(p.squeeze(0).transpose(0, 1) for p in (query, key, value)))[None], None
 
 
 AttentionInterface.register("trainkit", _attention)
 AttentionMaskInterface.register("trainkit", AttentionMaskInterface()["sdpa"])
 
 
+def _dropout(module: nn.Dropout, x: torch.Tensor) -> torch.Tensor:
+    return dropout(x, module.p, module.training)
+
+
 @contextmanager
 def packing(model: Any) -> Iterator[None]:
-    """Let a transformers model take a `Layout`, and use torch's fused GELU where it spells one out."""
+    """Let a transformers model take a `Layout`, with a fused GELU and our dropout."""
     with ExitStack() as undo:
         undo.enter_context(swapped(model.config, "_attn_implementation_internal", "trainkit"))
-        for module in model.modules():
-            if type(module).__name__ == "NewGELUActivation":
-                undo.enter_context(swapped(module, "forward", partial(F.gelu, approximate="tanh")))
+        for module in list(model.modules()):
+            for name, child in module.named_children():
+                if type(child).__name__ == "NewGELUActivation":
+                    undo.enter_context(swapped(module, name, nn.GELU("tanh")))
+            if type(module) is nn.Dropout:
+                undo.enter_context(swapped(module, "forward", partial(_dropout, module)))
         yield
 
 
@@ -107,24 +108,34 @@ def check_close(fast: torch.Tensor, plain: torch.Tensor, what: str, dtype: torch
 # %% ../nbs/27_packing.ipynb #aa78437b
 @contextmanager
 def unpadded_encoder(model: Any) -> Iterator[None]:
-    """Make a BERT-like model skip the padding, when it is called with `lengths=` and no mask."""
+    """Make a BERT-like classifier skip the padding, when it is called with `lengths=` and no mask."""
     base = model.base_model
     stack = getattr(base, "encoder", None) or getattr(base, "transformer", None)
     if stack is None or getattr(model.config, "is_encoder_decoder", False):
         raise NotImplementedError("it is not a BERT-like encoder")
-    plain = stack.forward
+    plain, last = stack.forward, stack.layer[-1]
+    firsts: Any = None  # where each row of the present batch begins
+
+    def keep_firsts(module: nn.Module, inputs: Any, output: torch.Tensor) -> torch.Tensor:
+        return output if firsts is None else output.index_select(1, firsts)
 
     def forward(hidden_states: torch.Tensor, attention_mask: Any = None, lengths: Any = None, **options: Any) -> Any:
+        nonlocal firsts
+        firsts = None
         if lengths is None:
             return plain(hidden_states, attention_mask=attention_mask, **options)
         (count, width, _), device = hidden_states.shape, hidden_states.device
         order = sorted(range(count), key=lengths.__getitem__)
         places = torch.tensor([row * width + place for row in order for place in range(lengths[row])], device=device)
         mask, flat = Layout([lengths[row] for row in order], device).mask(device), hidden_states.flatten(0, 1)
+        firsts = torch.tensor([0, *itertools.accumulate(lengths[row] for row in order[:-1])], device=device)
         output = plain(flat.index_select(0, places)[None], attention_mask=mask, **options)
         packed = output.last_hidden_state.squeeze(0)
-        output.last_hidden_state = packed.new_zeros(flat.shape).index_copy(0, places, packed).view(hidden_states.shape)
+        output.last_hidden_state = (
+            packed.new_zeros(flat.shape).index_copy(0, places[firsts], packed).view(hidden_states.shape)
+        )
         return output
 
-    with packing(model), swapped(stack, "forward", forward):
+    attended = last.sa_layer_norm if hasattr(last, "sa_layer_norm") else last.attention.output
+    with packing(model), swapped(stack, "forward", forward), attended.register_forward_hook(keep_firsts):
         yield

@@ -136,7 +136,12 @@ class Pretrain(Language):
         if config.lora:
             raise SettingError("lora= adapts a pretrained model, and pretrain starts from nothing: use finetune.")
         architecture, by_character = architecture if model is None else model, tokenizer == "char"
-        length = length_limit(architecture, None, config.max_length, 64 if by_character else 128)
+        length = length_limit(
+            None if isinstance(architecture, str) else architecture,
+            None,
+            config.max_length,
+            64 if by_character else 128,
+        )
         defaults = {"steps": 1000, "batch_size": 16, "max_length": length}
         share = valid_share(valid, 0.05)
         needed = (config.steps or 1000) * (config.batch_size or 16) * length * (1 if by_character else 5)

@@ -83,7 +83,7 @@ class SelfTrain(Classify):
         def stage(name: str, rows: TokenRows, weights: dict, config: Config) -> tuple[Folder, bool]:
             folder, self.train = Folder(root.path / f"round-{name}"), rows
             load_weights(self.model, weights, self.only_trainable)
-            batches = math.ceil(len(rows) / (config.batch_size or 32))
+            batches = math.ceil(len(rows) / (config.batch_size or self.defaults["batch_size"]))
             self.defaults["epochs"] = 3 if name.endswith("finish") else min(max(3, math.ceil(600 / batches)), 40)
             ranks.first(lambda: (folder.path.mkdir(exist_ok=True), root.describe(round=name)))
             try:

@@ -20,7 +20,7 @@ import torch
 
 from .batches import Batches, fingerprint
 from .callbacks import Callbacks
-from .checkpoint import save_checkpoint
+from .checkpoint import naming, save_checkpoint
 from .config import Config, SettingError, nearest
 from .control import Control
 from .folder import Folder, RunError, ranked
@@ -134,7 +134,7 @@ class Session:
         self.callbacks("on_start", training)
         while True:
             done = not training.next_batch()
-            if self.task.valid is not None and not self.evaluated and (done or self.due(self.eval_every)):
+            if self.task.valid is not None and not self.evaluated and (done or self.due(training.eval_every)):
                 self.evaluate()
             if self.saved is None or self.due(config.save_every):
                 self.save()
@@ -204,15 +204,6 @@ class Session:
         if isinstance(every, int):
             return self.training.step % every == 0
         return every == "epoch" and self.training.batches.offset == 0
-
-    @property
-    def eval_every(self) -> int | str:
-        """By default about ten evaluations a run, and at least one an epoch when they decide on stopping early."""
-        training = self.training
-        every = max(math.ceil((training.steps or 5000) / 10), 50)
-        return self.config.eval_every or (
-            min(every, training.steps_per_epoch or every) if self.config.patience else every
-        )
 
     @property
     def evaluated(self) -> bool:
@@ -298,7 +289,8 @@ class Session:
         if steps:
             self.restore(folder.load(steps))
         else:
-            self.ranks.first(lambda: task.store(folder.path / "recipe"))
+            with naming(folder.path / "recipe"):
+                self.ranks.first(lambda: task.store(folder.path / "recipe"))
         self.control.catch_signals()
         self.ranks.first(lambda: self.open_folder(identity))
 

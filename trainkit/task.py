@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['as_dataset', 'Task']
 
-# %% ../nbs/09_task.ipynb #81c879a7
+# %% ../nbs/09_task.ipynb #7b346b63
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -73,7 +74,17 @@ class Task:
         self.functions: dict[str, Any] = {}  # the user's own loss, collate and metrics
 
     @classmethod
-    def prepare(cls, config: Config, model: Any, data: Any, valid: Any = None, **functions: Any) -> Self:
+    def prepare(
+        cls,
+        config: Config,
+        model: Any,
+        data: Any,
+        valid: Any = None,
+        *,
+        loss: Any = None,
+        collate: Any = None,
+        metrics: Any = None,
+    ) -> Self:
         """Build the task from the arguments of its training call."""
         if not isinstance(model, nn.Module):
             raise TypeError(f"fit trains an nn.Module, not a {type(model).__name__}. For a Hub name, use finetune.")
@@ -81,8 +92,15 @@ class Task:
             if getattr(config, name):
                 raise SettingError(f"{name}= is for the recipes; fit takes the model and the rows as they are.")
         task = cls(model, as_dataset(data, "train"), None if valid is None else as_dataset(valid, "valid"))
-        task.functions = {name: function for name, function in functions.items() if function}
+        task.functions = {
+            name: own for name, own in {"loss": loss, "collate": collate, "metrics": metrics}.items() if own is not None
+        }
         return task
+
+    @classmethod
+    def keywords(cls) -> set[str]:
+        """The names that `prepare` takes, as opposed to settings."""
+        return set(inspect.signature(cls.prepare).parameters) - {"config"}
 
     def rows(self, data: Any) -> Any:
         """More data, as the user gives it, in the form of `train`."""
@@ -116,7 +134,7 @@ class Task:
 
     def loss(self, model: nn.Module, batch: Any, rows: int) -> tuple[torch.Tensor, Any]:
         """The loss summed over the batch's targets, and their count."""
-        if own := self.functions.get("loss"):
+        if (own := self.functions.get("loss")) is not None:
             criterion = type(own).__module__ == "torch.nn.modules.loss" or getattr(own, "__module__", "") == F.__name__
             value = own(model(*batch[:-1]), batch[-1]) if criterion else own(model, batch)
             total, count = value if isinstance(value, tuple) else (value * rows, rows)
@@ -136,7 +154,7 @@ class Task:
 
     def score(self, model: nn.Module, batch: Any, rows: int) -> dict[str, Any]:
         """What an evaluation adds up over its batches."""
-        if not self.functions.get("loss") and isinstance(batch, list | tuple) and len(batch) > 1:
+        if "loss" not in self.functions and isinstance(batch, list | tuple) and len(batch) > 1:
             output, target = model(*batch[:-1]), batch[-1]
             total, count = _supervised(output, target)
             means = (
@@ -164,9 +182,8 @@ class Task:
         """What must be the same for a run to resume, by name."""
         shapes = [(name, tuple(p.shape), p.requires_grad) for name, p in self.model.named_parameters()]
         size = sum(p.numel() for p in self.model.parameters())
-        return {
-            "model": f"{type(self.model).__name__} of {size:,} parameters, layout {xxhash.xxh32_hexdigest(repr(shapes).encode())}"
-        }
+        layout = xxhash.xxh32_hexdigest(repr(shapes).encode())
+        return {"model": f"{type(self.model).__name__} of {size:,} parameters, layout {layout}"}
 
     def store(self, folder: Path) -> None:
         """Save what `reopen` needs. `fit` saves nothing, as its model and data are the user's code."""
