@@ -40,12 +40,10 @@ from trainkit.widgets import (
 
 # %% ../nbs/46_pickers.ipynb #ff208618
 def _size(count: float) -> str:
-    unit, size = next(
-        (unit, size)
-        for unit, size in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10))
-        if count >= size or size == 2**10
-    )
-    return f"{count / size:.{int(count / size < 100)}f} {unit}"
+    for unit, size in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if count >= size:
+            return f"{count / size:.{int(count / size < 100)}f} {unit}"
+    return f"{count:.0f} bytes"
 
 
 class HardwarePicker(View):

@@ -111,7 +111,7 @@ _ABOVE: dict[str, Any] = {
     "handletextpad": 0.4,
 }
 _SERIES: dict[str, dict[str, Any]] = {
-    "raw": {"color": BLUE, "alpha": 0.33, "lw": 0.8},
+    "raw": {"color": BLUE, "alpha": 0.4, "lw": 0.8},
     "training": {"color": BLUE, "lw": 2},
     "validation": {"color": RED, "lw": 1.4, "marker": "o", "ms": 3.5},
     "best": {"color": RED, "ls": "", "marker": "*", "ms": 12},
@@ -209,6 +209,8 @@ class Chart:
         }
         for name, xy in points.items():
             self.lines[name].set_data(*xy)
+            if name in small:
+                self.lines[name].set_marker("." if len(xy[0]) == 1 else "")
         if self._labels != (labels := [name for name in list(_SERIES)[1:] if len(points[name][0])]):
             legend(self.loss, [self.lines[name] for name in labels], labels, **_ABOVE)
             self._labels = labels

@@ -37,6 +37,7 @@ STYLE = """<style>
 .tk.tk, .tk .jupyter-widgets {margin: 0; overflow: visible; min-width: 0}
 .tk .widget-html-content {line-height: 1.5; min-width: 0; overflow-wrap: anywhere}
 .tk .widget-html:has(> :is(.widget-html-content:empty)), .tk .widget-html:has(style) {display: none}
+.jp-OutputArea-output > .tk {padding-bottom: 8px}
 .tk-card {border: 1px solid var(--line); border-radius: 6px; padding: 10px 14px 14px; gap: 10px}
 .tk h4 {margin: 0; font-size: 14px; font-weight: 600}
 .tk-grid.tk-grid {display: grid; grid-template-columns: repeat(auto-fill, minmax(max(110px, 14%), 1fr)); gap: 10px;
