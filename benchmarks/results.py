@@ -11,13 +11,13 @@ from trainkit import classify, finetune, open_run, pretrain, read_data, self_tra
 
 
 def finetuning(data: Path, out: Path) -> None:
-    """Validation loss before and after 30 updates, on instructions and on chats."""
+    """Validation loss before and after 12 updates, on instructions and on chats."""
     chats = data / "gsm8k_chat"
     for name, model, train, valid in [
         ("gpteacher", "distilbert/distilgpt2", data / "gpteacher_codegen", 0.01),
         ("gsm8k", "HuggingFaceTB/SmolLM2-135M-Instruct", chats / "chat_train.jsonl", chats / "chat_validation.jsonl"),
     ]:
-        run = finetune(model, train, valid, steps=30, batch_size=4, max_length=256, out=out / name, resume=True)
+        run = finetune(model, train, valid, steps=12, batch_size=4, max_length=256, out=out / name, resume=True)
         print(f"{name}: validation loss {run.evals[0]['loss']:.3f} before, {run.evals[-1]['loss']:.3f} after")
 
 
@@ -43,7 +43,7 @@ def self_training(data: Path, out: Path) -> None:
         place = shuffled.groupby("category").cumcount()
         parts = shuffled[place < 8], shuffled[place >= 12][["text"]], shuffled[(place >= 8) & (place < 12)]
         settings = {"batch_size": 32, "steps": 400, "lr": 2e-4, "seed": seed, "out": out / str(seed), "resume": True}
-        run = self_train("sentence-transformers/all-MiniLM-L6-v2", *parts, rounds=2, **settings)
+        run = self_train("sentence-transformers/all-MiniLM-L6-v2", *parts, rounds=1, **settings)
         scores.append([each.evaluate(test)["accuracy"] for each in (open_run(run.folder / "round-0"), run)])
         print(f"seed {seed}: labelled only {scores[-1][0]:.4f}, self-trained {scores[-1][1]:.4f}; {run.reason}")
     for name, values in zip(("labelled only", "self-trained"), zip(*scores)):

@@ -65,7 +65,9 @@ def test_loss_and_gradient_are_those_of_plain_transformers(tokenizer, family, ex
     torch.optim.SGD(reference.parameters(), lr=1).step()
     run = finetune(model, pairs(), 0, tokenizer=tokenizer, batch_size=11, **ONE_SGD_STEP, **settings)
     assert (
-        run.task.fast is fast and model.config._attn_implementation == attention and not model.is_activation_checkpointing
+        run.task.fast is fast
+        and model.config._attn_implementation == attention
+        and not model.is_activation_checkpointing
     )
     assert (
         run.history[0]["loss"] == pytest.approx(loss.item(), 1e-5)

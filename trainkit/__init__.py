@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from .hf_trainer import TrainerCallback as TrainerCallback
     from .hops import train_looped as train_looped
     from .live import LivePlot as LivePlot
-    from .looped import LoopedTransformer as LoopedTransformer
+    from .looped import LoopedTransformer as LoopedTransformer, RandomLoops as RandomLoops
     from .optim import make_optimizer as make_optimizer, list_optimizers as list_optimizers, register_optimizer as register_optimizer
     from .pickers import HardwarePicker as HardwarePicker, OptimizerPicker as OptimizerPicker
     from .plot import compare as compare
@@ -51,6 +51,7 @@ _MODULES = {
     "train_looped": "hops",
     "LivePlot": "live",
     "LoopedTransformer": "looped",
+    "RandomLoops": "looped",
     "make_optimizer": "optim",
     "list_optimizers": "optim",
     "register_optimizer": "optim",

@@ -142,7 +142,7 @@ class Classify(Recipe):
         label: str | None = None,
         regression: bool | None = None,
         decimal: str | None = None,
-    ) -> Self:  # type: ignore[override]
+    ) -> Self:
         columns = {"text": text, "label": label, "regression": regression, "decimal": decimal}
         options: dict[str, Any] = {"columns": columns}
         rows = _read(samples.labelled() if data is None else data, options)

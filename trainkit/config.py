@@ -175,6 +175,11 @@ class Config:
         shared = {"lr": self.lr, "betas": self.betas, "weight_decay": self.weight_decay}
         return {name: value for name, value in shared.items() if value is not None} | (self.optimizer_options or {})
 
+    @property
+    def stored(self) -> dict[str, Any]:
+        """The settings as a run folder keeps them: without its own path, so that it can move."""
+        return asdict(self) | {"out": None, "resume": False}
+
     def to_json(self) -> str:
         """The settings as JSON text."""
         return json.dumps(asdict(self))

@@ -14,7 +14,8 @@ from .run import Run
 # %% ../nbs/50_demo.ipynb #49133af4
 def demo(model: Any = "distilbert/distilgpt2", **settings: Any) -> Run:
     """Fine-tune on questions about Python's library, and say how it went."""
-    run = finetune(model, valid=0.025, **{"steps": 40, "lr": 2e-4} | settings)
+    settings = {"steps": 40, "lr": 2e-4} | settings
+    run = finetune(model, valid=0.025, **settings)
     question = "What does `os.path.isdir` do?"
     print(f"\nValidation loss: {run.evals[0]['loss']:.3f} before, {run.evals[-1]['loss']:.3f} after.")
     print(f"{question}\n  {run.generate(question, max_new_tokens=40, no_repeat_ngram_size=3)}")

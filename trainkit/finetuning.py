@@ -95,7 +95,7 @@ class Finetune(Language):
         tokenizer: Any = None,
         train_on: str = "answers",
         text: Any = None,
-    ) -> Self:  # type: ignore[override]
+    ) -> Self:
         rows = _read(data, text, config.steps and config.steps * (config.batch_size or 8) + 128)
         train, valid = with_validation(rows, valid, lambda data: _read(data, text, 1000), config.seed, most=128)
         tokenizer = load_tokenizer(model, tokenizer)

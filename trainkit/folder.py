@@ -211,13 +211,19 @@ class Folder:
         """Record the process that a launch started."""
         self.write("worker.json", {"pid": pid, "born": psutil.Process(pid).create_time(), "host": platform.node()})
 
-    def alive(self) -> bool:
-        """Whether some process is working on the run."""
+    def worker(self) -> int | None:
+        """The id of that process, if it still lives on this machine."""
         with suppress(psutil.Error):
             if (worker := self.read("worker.json")).get("host") == platform.node():
                 process = psutil.Process(worker["pid"])
                 if abs(process.create_time() - worker["born"]) < 2 and process.status() != psutil.STATUS_ZOMBIE:
-                    return True
+                    return process.pid
+        return None
+
+    def alive(self) -> bool:
+        """Whether some process is working on the run."""
+        if self.worker():
+            return True
         if self.read("status.json").get("status") in LIVE:
             try:
                 with FileLock(self.path / "lock").acquire(timeout=0.002, poll_interval=0.001):

@@ -20,7 +20,7 @@ from .callbacks import Callbacks
 from .config import Config, SettingError, nearest
 from .control import Control
 from .folder import Folder
-from .hardware import pick_device
+from .hardware import find_device
 from .optim import find_optimizer
 from .randomness import seeded
 from .ranks import Ranks
@@ -30,7 +30,7 @@ from .task import Task
 
 # %% ../nbs/16_jobs.ipynb #f2cbd60a
 RECIPES = {
-    "fit": "task.Task",
+    "fit": "supervised.Fit",
     "finetune": "finetuning.Finetune",
     "pretrain": "pretraining.Pretrain",
     "classify": "classification.Classify",
@@ -84,13 +84,13 @@ class Job:
             settings["optimizer"] = f"custom:{getattr(own, '__name__', type(own).__name__)}"
         if hasattr(settings.get("lora"), "to_dict"):
             settings["lora"] = json.loads(json.dumps(settings["lora"].to_dict(), default=sorted))
-        length = {"steps": None, "epochs": None} if settings.keys() & {"steps", "epochs"} else {}
+        length: dict[str, Any] = {"steps": None, "epochs": None} if settings.keys() & {"steps", "epochs"} else {}
         return replace(self, config=replace(self.config, **length | settings), callbacks=callbacks, optimizer=own)
 
     def check(self) -> None:
         """Refuse settings that cannot work together, or cannot work here."""
         config, ready = self.config, isinstance(self.optimizer, torch.optim.Optimizer)
-        device = pick_device(config.device)
+        device = find_device(config.device)
         if config.metric and not config.direction:
             direction_of(config.metric)
         if config.optimizer.startswith("custom:") and self.optimizer is None:
@@ -110,7 +110,7 @@ class Job:
             )
         if (
             config.processes > 1
-            and device.name != "cpu"
+            and device.type != "cpu"
             and config.processes > (found := torch.accelerator.device_count())
         ):
             raise SettingError(

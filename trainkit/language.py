@@ -119,6 +119,3 @@ class Language(Recipe):
     def summarise(self, totals: dict[str, Any]) -> dict[str, Any]:
         metrics = super().summarise(totals)
         return metrics | {"perplexity": math.exp(min(metrics["loss"], 700))}
-
-    def predict(self, data: Any, outputs: Any, **options: Any) -> Any:
-        raise TypeError("A language model has no labels to predict: use run.generate(prompt).")

@@ -15,7 +15,6 @@ import sys
 import tempfile
 import warnings
 from contextlib import suppress
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +22,6 @@ import cloudpickle
 import torch
 
 from .folder import Folder, Log, RunError
-from .hardware import pick_device
 from .jobs import VIEWS, Job, execute, failure, lookup
 from .optim import OPTIMIZERS
 from .ranks import Ranks
@@ -56,10 +54,10 @@ def launch(job: Job, folder: Folder) -> None:
                 "Its model, data, loss and callbacks must not hold generators, open files or widgets."
             ) from error
         with folder.writing():
-            if folder.read("worker.json") and folder.alive():
+            if folder.worker():
                 raise RunError(f"Another process is training in {folder.path}. Use open_run to watch or stop it.")
             if not folder.info.get("started"):
-                folder.describe(recipe=job.recipe, settings=asdict(config), config=asdict(config))
+                folder.describe(recipe=job.recipe, settings=config.stored, config=config.stored)
             folder.command("start")
             folder.set_status("running")
             threads = max(torch.get_num_threads() // config.processes, 1)
@@ -89,8 +87,10 @@ def work(parcel: str, path: str, changes: str = "{}") -> None:
     try:
         job, registered = torch.load(Path(parcel, "job"), map_location="cpu", weights_only=False)
         OPTIMIZERS.update(registered)
+        if job.config.processes == 1:  # a kill would leave it behind, and it may be as large as the model
+            Path(parcel, "job").unlink()
         job = job.with_settings(**json.loads(changes))
-        ranks = Ranks.join(pick_device(job.config.device).name)
+        ranks = Ranks.join(job.config.device)
         if ranks.rank == 0:  # the log is read by few, so warnings go to whoever watches the run
             warnings.showwarning = lambda message, *_, **__: folder.events.append(
                 {"kind": "warning", "text": str(message)}

@@ -57,7 +57,13 @@ def resolve(config: Config, task: Task) -> Config:
     """`config` with every open choice made."""
     home = next(task.model.parameters(), torch.empty(0)).device
     device = pick_device(str(home) if config.device == "auto" and home.type != "cpu" else config.device)
-    chosen = {"batch_size": 32, "epochs": 1, "schedule": "cosine", "warmup": 0.05, "metric": "loss"} | task.defaults
+    chosen: dict[str, Any] = {
+        "batch_size": 32,
+        "epochs": 1,
+        "schedule": "cosine",
+        "warmup": 0.05,
+        "metric": "loss",
+    } | task.defaults
     if config.steps or config.epochs:
         chosen |= {"steps": None, "epochs": None}
     elif chosen.get("steps"):
@@ -253,7 +259,7 @@ class Training(Runner):
         }
 
     def _layout(self) -> list:
-        return [self.config.micro_batch_size, self.config.device, self.ranks.size]
+        return [self.config.micro_batch_size, torch.device(self.device).type, self.ranks.size]
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from a checkpoint, under the present settings for the rate, the length and the device."""

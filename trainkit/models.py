@@ -89,9 +89,6 @@ def load_model(kind: str, name: Any, config: Config, **options: Any) -> tuple[nn
     device = pick_device(config.device)
     precision = device.precision if config.precision == "auto" else config.precision
     dtype = PRECISIONS[precision] if config.lora and precision == "bf16" and not config.shard else torch.float32
-    place = torch.device(device.name)
-    if place.index is not None and "LOCAL_RANK" in os.environ:
-        place = torch.device(place.type, int(os.environ["LOCAL_RANK"]))
     if config.quantize:
         options["quantization_config"] = transformers.BitsAndBytesConfig(
             load_in_4bit=True,
@@ -99,12 +96,12 @@ def load_model(kind: str, name: Any, config: Config, **options: Any) -> tuple[nn
             bnb_4bit_compute_dtype=PRECISIONS[precision],
             llm_int8_skip_modules=["lm_head", "classifier", "pre_classifier", "score"],
         )
-        options["device_map"] = {"": place}
+        options["device_map"] = {"": device.name}
     model, report = from_pretrained(kind, name, dtype=dtype, output_loading_info=True, use_kernels=False, **options)
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):  # evaluating would repack the weights and spoil the gradients
             module.support_avx512bf16_for_cpu = False
-    return model if config.shard else model.to(place), set(report["missing_keys"])
+    return model if config.shard else model.to(device.name), set(report["missing_keys"])
 
 
 def add_lora(model: nn.Module, lora: int | dict, task_type: str) -> nn.Module:

@@ -132,7 +132,7 @@ class Pretrain(Language):
         architecture: Any = "gpt2",
         vocab_size: int = 4096,
         text: str | None = None,
-    ) -> Self:  # type: ignore[override]
+    ) -> Self:
         if config.lora:
             raise SettingError("lora= adapts a pretrained model, and pretrain starts from nothing: use finetune.")
         architecture, by_character = architecture if model is None else model, tokenizer == "char"
@@ -168,6 +168,7 @@ class Pretrain(Language):
                 raise ValueError("The text is too short to train and validate on. Add text, or pass valid=0.")
             return Windows(path, dtype, start, stop, length, f"{path.stem[:16]}:{start}:{stop}", seed)
 
+        held: Windows | None
         if share and valid is None:
             share = min(share, 250_000 / max(survey.characters, 1))
         if share and survey.documents * share >= 20:  # enough documents to hold out whole ones, at random
@@ -184,7 +185,7 @@ class Pretrain(Language):
                 else windows(pieces(), survey.hash, (1 - share, 1))
                 if share
                 else None
-            )  # type: ignore[assignment]
+            )
 
         model = _architecture(architecture, layers, heads, width, tokenizer, length)
         with torch.no_grad(), mode(model, training=False):
@@ -208,7 +209,7 @@ class Pretrain(Language):
 
     def generate(
         self, prompt: Any, max_new_tokens: int = 200, temperature: float = 0.8, do_sample: bool = True, seed: int = 0
-    ) -> str:  # type: ignore[override]
+    ) -> str:
         # transformers' own generate cannot go past the model's positions, and a module of your own has none.
         tokenizer, generator = self.tokenizer, torch.Generator().manual_seed(seed)
         ids = tokenizer.encode(prompt or "\n", add_special_tokens=False) or [tokenizer.eos_token_id]

@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from .hardware import find_device
 from .modules import blocks, twin
 
 # %% ../nbs/08_ranks.ipynb #3dade200
@@ -26,29 +27,27 @@ class Ranks:
 
     rank: int = 0
     size: int = 1
-    local_rank: int = 0
     local_size: int = 1
 
     @classmethod
-    def join(cls, device: str) -> "Ranks":
+    def join(cls, name: str) -> "Ranks":
         """Join the processes that torchrun or accelerate started, if it did."""
         size = (
             dist.get_world_size() if dist.is_available() and dist.is_initialized() else int(os.getenv("WORLD_SIZE", 1))
         )
         if size == 1:
-            for name in ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"):
-                if int(os.getenv(name, 1)) > 1:
+            for sign in ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"):
+                if int(os.getenv(sign, 1)) > 1:
                     raise RuntimeError(
-                        f"{name} shows several processes that would each train alone. Start them with torchrun."
+                        f"{sign} shows several processes that would each train alone. Start them with torchrun."
                     )
             return cls()
-        local_rank, kind = int(os.getenv("LOCAL_RANK", 0)), torch.device(device).type
-        if kind != "cpu":
-            torch.accelerator.set_device_index(local_rank)
+        if (device := find_device(name)).index is not None:
+            torch.accelerator.set_device_index(device)
         if not dist.is_initialized():  # small agreements always go over gloo, so that they never wait for a GPU
-            dist.init_process_group({"cuda": "cpu:gloo,cuda:nccl", "xpu": "cpu:gloo,xpu:xccl"}.get(kind, "gloo"))
+            dist.init_process_group({"cuda": "cpu:gloo,cuda:nccl", "xpu": "cpu:gloo,xpu:xccl"}.get(device.type, "gloo"))
             atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
-        return cls(dist.get_rank(), size, local_rank, int(os.getenv("LOCAL_WORLD_SIZE", 1)))
+        return cls(dist.get_rank(), size, int(os.getenv("LOCAL_WORLD_SIZE", 1)))
 
     def share(self, keys: list) -> list:
         """This rank's rows of a batch."""
@@ -74,6 +73,7 @@ class Ranks:
         """Do `action` on rank 0 alone. Every rank gets its result, or its error."""
         if self.size == 1:
             return action()
+        outcome: tuple
         try:
             outcome = (action() if self.rank == 0 else None), None
         except Exception as error:

@@ -19,7 +19,7 @@ from torch import nn
 from .checkpoint import checksum, flush
 from .columns import hold_out
 from .config import Config
-from .hardware import pick_device
+from .hardware import find_device
 from .models import add_lora, export_model, from_pretrained, is_named, load_model, quiet, unwrapped
 from .task import Task
 from .tokens import TokenRows
@@ -129,7 +129,7 @@ class Recipe(Task):
                 )
                 if "generation" in options:
                     model.generation_config = transformers.GenerationConfig.from_dict(options["generation"])
-            model.to("cpu" if config.shard or config.processes > 1 else pick_device(config.device).name)
+            model.to("cpu" if config.shard else find_device(config.device))
         elif model is None:
             return super().reopen(config, folder)
         train, valid = (cls.rows_type.load(folder / name) for name in ("train", "valid"))

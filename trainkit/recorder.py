@@ -11,7 +11,6 @@ import os
 import time
 import weakref
 from contextlib import ExitStack, suppress
-from dataclasses import asdict
 from typing import Any, Self
 
 from .config import Config
@@ -42,7 +41,7 @@ class Recorder:
         self._finalizer = weakref.finalize(self, _end, folder, self._held)  # a loop that never closes it has stopped
         for log in (folder.history, folder.evals):
             log.rewrite([record for record in log.read() if record["step"] <= (resume_from or -1)])
-        config = asdict(Config(steps=steps))
+        config = Config(steps=steps).stored
         folder.describe(recipe="recorded", started=True, steps=steps, settings=config, config=config)
         folder.set_status("running")
         self.step, self.run = resume_from or 0, Run(folder.path)

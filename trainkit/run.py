@@ -24,7 +24,7 @@ from torch import nn
 
 from .config import Config, SettingError
 from .folder import LIVE, Folder, RunError, ranked
-from .hardware import pick_device
+from .hardware import find_device
 from .jobs import VIEWS, Job, execute, lookup
 from .launch import launch
 from .loop import load_weights, resolve
@@ -38,7 +38,8 @@ def _config(stored: dict[str, Any]) -> Config:
     try:
         return Config(**stored)
     except ValueError:  # its optimizer was registered in another process
-        return Config(**stored | {"optimizer": f"custom:{stored['optimizer']}"})
+        stored = stored | {"optimizer": f"custom:{stored['optimizer']}"}
+        return Config(**stored)
 
 
 class Run:
@@ -73,7 +74,7 @@ class Run:
     @property
     def config(self) -> Config:
         """The settings, with the choices that were left open filled in."""
-        return _config((self._records.info or self._root.info)["config"])
+        return _config((self._records.info or self._root.info)["config"] | {"out": self.folder})
 
     @property
     def steps(self) -> int | None:
@@ -137,7 +138,7 @@ class Run:
     @property
     def pid(self) -> int | None:
         """The process id of the run's worker, while there is one."""
-        return self._root.read("worker.json").get("pid") if self._root.alive() else None
+        return self._root.worker()
 
     def __repr__(self) -> str:
         history, best = self._records.history.read(), self.best
@@ -226,7 +227,7 @@ class Run:
         """The run's settings for use in this process, on its device if that is here."""
         config = replace(_config(self._records.info["settings"]), shard=False, processes=1)
         with suppress(ValueError):
-            return replace(config, device=pick_device(config.device).name)
+            return replace(config, device=str(find_device(config.device)))
         return replace(config, device="auto", precision="auto")
 
     def weights(self) -> dict[str, Any]:
@@ -352,7 +353,7 @@ def _watch(run: Run, tick: Any) -> None:
 def start(job: Job) -> Run:
     """Carry out a job: here, in a worker, or as one of the processes that torchrun started."""
     config = job.config
-    ranks = Ranks.join(pick_device(config.device).name)
+    ranks = Ranks.join(config.device)
     if ranks.size > 1 and (config.background or config.processes not in (1, ranks.size)):
         raise SettingError(
             f"This script was started as {ranks.size} processes already: drop background= and processes=."

@@ -51,8 +51,6 @@ class Runner:
     ) -> None:
         self.task, self.config, self.ranks, self.say = task, config, ranks or Ranks(), say
         self.model, self.device = task.model, config.device
-        if self.ranks.size > 1 and self.device != "cpu":
-            self.device = f"{torch.device(self.device).type}:{self.ranks.local_rank}"
         self.batch_size = config.batch_size or 1
         share = math.ceil(self.batch_size / self.ranks.size)
         self.micro = min(config.micro_batch_size, share) if isinstance(config.micro_batch_size, int) else share

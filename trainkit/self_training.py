@@ -7,7 +7,7 @@ __all__ = ['select', 'SelfTrain', 'self_train']
 
 # %% ../nbs/35_self_training.ipynb #79e85dc6
 import math
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -55,7 +55,7 @@ class SelfTrain(Classify):
         unlabeled: Any = None,
         plan: Any = None,
         **arguments: Any,
-    ) -> Self:  # type: ignore[override]
+    ) -> Self:
         task = super().prepare(config, model, data, valid, regression=False, **arguments)
         if task.valid is None:
             raise ValueError("self_train needs validation data, to tell whether a round helped.")
@@ -85,7 +85,8 @@ class SelfTrain(Classify):
             load_weights(self.model, weights, self.only_trainable)
             batches = math.ceil(len(rows) / (config.batch_size or self.defaults["batch_size"]))
             self.defaults["epochs"] = 3 if name.endswith("finish") else min(max(3, math.ceil(600 / batches)), 40)
-            ranks.first(lambda: (folder.path.mkdir(exist_ok=True), root.describe(round=name)))
+            folder.path.mkdir(exist_ok=True)
+            ranks.first(lambda: root.describe(round=name))
             try:
                 status, _ = Session(self, config, folder, control, job.callbacks, job.optimizer).run()
             finally:
@@ -148,7 +149,7 @@ class SelfTrain(Classify):
         else:
             self.store(root.path / "recipe")
         root.describe(
-            recipe="self_train", started=True, settings=asdict(job.config), config=asdict(job.config), identity=identity
+            recipe="self_train", started=True, settings=job.config.stored, config=job.config.stored, identity=identity
         )
 
     def _why_stop(self, rounds: list[dict], config: dict[str, Any], min_delta: float) -> str:

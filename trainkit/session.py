@@ -5,14 +5,15 @@
 # %% auto #0
 __all__ = ['SAVE_SECONDS', 'MAX_BAD_STEPS', 'FIXED', 'direction_of', 'evals_without_gain', 'Session']
 
-# %% ../nbs/15_session.ipynb #63b26fd8
+# %% ../nbs/15_session.ipynb #ff07c956
+import json
 import math
 import re
 import time
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 import psutil
@@ -102,8 +103,9 @@ class Session:
     def run(self) -> tuple[str, str]:
         """Train, and leave the best weights in the task's model. Returns the status and the reason for it."""
         training = self.training
+        identity = self.task.identity()  # before sharding takes the weights away
         with seeded(self.config.seed), training:
-            self.begin()
+            self.begin(identity)
             try:
                 outcome = self.train()
             except KeyboardInterrupt:
@@ -272,10 +274,10 @@ class Session:
         self.ranks.first(write)
         self.saved, self.saved_at = news, time.monotonic()
 
-    def begin(self) -> None:
+    def begin(self, identity: dict[str, str]) -> None:
         """Start the folder's run, or continue from its newest sound checkpoint."""
         training, task, folder = self.training, self.task, self.folder
-        identity = task.identity() | {"training data": fingerprint(training.batches)}
+        identity["training data"] = fingerprint(training.batches)
         if not training.batches.peek():
             raise ValueError("The training data gave no rows.")
         if task.valid is not None:  # a look at a stream could use up its first rows
@@ -296,13 +298,8 @@ class Session:
 
     def check_same(self, info: dict[str, Any], identity: dict[str, str]) -> None:
         """Refuse to resume with another model, other data or a setting that the saved state depends on."""
-        before = Config(**info["config"] | {"optimizer": "custom:any"})  # its optimizer need not be registered here
-        then = (
-            {name: getattr(before, name) for name in FIXED}
-            | {"optimizer": info["config"]["optimizer"]}
-            | info["identity"]
-        )
-        now = {name: getattr(self.config, name) for name in FIXED} | identity
+        then, settings = info["config"] | info["identity"], json.loads(self.config.to_json())
+        now = {name: settings[name] for name in FIXED} | identity
         for name, value in now.items():
             if then.get(name, value) != value:
                 raise ValueError(
@@ -334,8 +331,8 @@ class Session:
             recipe=self.task.recipe,
             started=True,
             steps=training.steps,
-            settings=asdict(self.asked),
-            config=asdict(config),
+            settings=self.asked.stored,
+            config=config.stored,
             identity=identity,
         )
         self.control.folder.set_status("running")
