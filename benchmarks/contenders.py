@@ -188,7 +188,7 @@ def lightning(job: Job) -> nn.Module:
     wrapped.model = load(job)
     precision = {"bf16": "bf16-mixed"}.get(BEST.precision, "32-true")
     lightning.Trainer(max_epochs=1, devices=1, precision=precision, logger=False, enable_checkpointing=False).fit(
-        wrapped, batches(job)
+        wrapped, torch.utils.data.DataLoader(batches(job), batch_size=None)
     )
     return wrapped.model.to(BEST.name)
 

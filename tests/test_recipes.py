@@ -75,6 +75,14 @@ def test_an_unseen_validation_label_is_named_with_its_row(tokenizer):
         classify(transformer("bert", labels=2), animals(), "valid.csv", tokenizer=tokenizer, **EXACT)
 
 
+def test_a_recipe_takes_the_argument_that_the_reader_asks_for(tokenizer):
+    Path("rows.csv").write_text("text~label\nкот~кошка\nпёс~собака\n", encoding="koi8-r")
+    run = classify(
+        transformer("bert", labels=2), "rows.csv", 0, tokenizer=tokenizer, encoding="koi8-r", sep="~", **EXACT
+    )
+    assert run.task.labels == ["кошка", "собака"]
+
+
 TEXT = "".join(f"line {n} of the text, é\n" for n in range(150))
 SMALL = EXACT | {"layers": 1, "heads": 2, "width": 16, "max_length": 16, "batch_size": 4, "steps": 6, "lr": 0.01}
 

@@ -5,7 +5,9 @@
 # %% auto #0
 __all__ = ['Classify', 'classify']
 
-# %% ../nbs/32_classification.ipynb #8b11c050
+# %% ../nbs/32_classification.ipynb #d9b49d77
+import os
+import re
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -28,7 +30,7 @@ from .jobs import make_job
 from .models import from_pretrained, is_named, length_limit, load_tokenizer, quiet, unwrapped
 from .modules import mode, swapped
 from .packing import check_close, check_packable, unpadded_encoder
-from .recipe import Recipe, with_validation
+from .recipe import Recipe, read_as_told, with_validation
 from .run import Run, start
 from .store import Notes
 from .tokens import TokenRows
@@ -109,6 +111,7 @@ class Classify(Recipe):
     """Classification or regression on texts or text pairs."""
 
     recipe, kind, lora_task = "classify", "AutoModelForSequenceClassification", "SEQ_CLS"
+    valid_rows: Any = None  # the validation texts, for showing mistakes
 
     def __init__(
         self, config: Config, model: Any, tokenizer: Any, train: Any, valid: Any, options: dict[str, Any]
@@ -263,9 +266,8 @@ class Classify(Recipe):
         return metrics
 
     def predict(self, data: Any, outputs: Callable, csv: Any = None) -> pd.DataFrame:
-        rows, tokens = self.unlabelled(
-            [data] if isinstance(data, str) and " " in data and not Path(data[:200]).exists() else data
-        )
+        text = isinstance(data, str) and not os.path.exists(data) and not re.fullmatch(r"\S+(\.\w+|/\S+)", data)
+        rows, tokens = self.unlabelled([data] if text else data)  # a string is one text, unless it names a source
         table = self._table(rows, tokens, outputs)
         if csv:
             write_csv(table, csv)
@@ -325,8 +327,6 @@ class Classify(Recipe):
         with self._configured(self.model):
             super().export(folder, merge, **options)
 
-    valid_rows: Any = None  # the validation texts, for showing mistakes
-
 # %% ../nbs/32_classification.ipynb #a8c8afc4
 def classify(
     model: Any,
@@ -347,6 +347,7 @@ def classify(
     `metrics(true, predicted)` returns a dict of further metrics. The rest is as in `finetune`.
     """
     columns = {"text": text, "label": label, "regression": regression, "decimal": decimal}
+    data, valid = read_as_told(settings, data, valid)
     return start(
         make_job(
             "classify", settings, model=model, data=data, valid=valid, tokenizer=tokenizer, metrics=metrics, **columns

@@ -26,7 +26,7 @@ from .language import Language
 from .models import length_limit, load_tokenizer, quiet, unwrapped
 from .modules import swapped
 from .prompts import Format, Preview
-from .recipe import with_validation
+from .recipe import read_as_told, with_validation
 from .run import Run, start
 from .tokens import TokenRows
 
@@ -159,6 +159,7 @@ def finetune(
     `Config`.
     """
     _everything(train_on)
+    data, valid = read_as_told(settings, data, valid)
     return start(
         make_job(
             "finetune", settings, model=model, data=data, valid=valid, tokenizer=tokenizer, train_on=train_on, text=text

@@ -28,7 +28,7 @@ from .loop import Training
 from .models import length_limit, load_tokenizer, quiet
 from .modules import logits_of, mode
 from .randomness import derive
-from .recipe import valid_share
+from .recipe import read_as_told, valid_share
 from .run import Run, start
 from .store import Notes, to_dataset, to_tables
 
@@ -252,6 +252,7 @@ def pretrain(
         if type(size) is not int or size < 1
     ]:
         raise SettingError(f"{wrong[0]} takes a whole number from 1.")
+    data, valid = read_as_told(settings, data, valid, sample_by="document")
     model = {"model" if isinstance(architecture, nn.Module) else "architecture": architecture}
     sizes = {"layers": layers, "heads": heads, "width": width, "vocab_size": vocab_size}
     return start(

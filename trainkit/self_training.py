@@ -22,6 +22,7 @@ from .control import Control
 from .folder import Folder, ranked
 from .jobs import Job, make_job
 from .loop import load_weights, resolve, weights_of
+from .recipe import read_as_told
 from .run import Run, start
 from .runner import Runner
 from .session import Session, evals_without_gain
@@ -204,6 +205,7 @@ def self_train(
         )
     elif labeled is None or unlabeled is None:
         raise ValueError("self_train needs both labeled= and unlabeled= rows.")
+    labeled, unlabeled, valid = read_as_told(settings, labeled, unlabeled, valid)
     plan = {"rounds": rounds, "threshold": threshold, "top": top or 0.7, "finish": finish}
     arguments = {"text": text, "label": label, "tokenizer": tokenizer, "metrics": metrics, "plan": plan}
     job = make_job("self_train", settings, model=model, data=labeled, valid=valid, unlabeled=unlabeled, **arguments)
