@@ -33,7 +33,7 @@ def language(out, **settings):
 
 def faulty(out):
     """Rank 1 alone runs out of memory, meets a NaN and asks to stop."""
-    mine, step = RANK == int(os.getenv("WORLD_SIZE", 1)) - 1, [0]
+    mine, step = int(os.getenv("WORLD_SIZE", 1)) - 1 == RANK, [0]
 
     def loss(model, batch):
         if RANK == 1 and len(batch[0]) > 2:

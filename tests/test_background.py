@@ -88,7 +88,8 @@ class Gate(Callback):
 
 def train(**settings):
     rows = torch.arange(40.0).view(10, 4)
-    return fit(Net(), (rows,), loss=lambda model, batch: model(batch[0]).abs().mean(), steps=9, batch_size=4, device="cpu", **settings)
+    loss = lambda model, batch: model(batch[0]).abs().mean()
+    return fit(Net(), (rows,), loss=loss, steps=9, batch_size=4, device="cpu", **settings)
 """
 
 

@@ -245,7 +245,8 @@ from tiny import EXACT, mlp, points
 from trainkit import fit
 
 def train(out, callbacks=()):
-    fit(mlp(width=4096), points(), points(), callbacks=callbacks, steps=150, batch_size=4, save_every=1, eval_every=7, out=out, resume=True, **EXACT)
+    settings = EXACT | {"steps": 150, "batch_size": 4, "save_every": 1, "eval_every": 7, "resume": True}
+    fit(mlp(width=4096), points(), points(), callbacks=callbacks, out=out, **settings)
 
 torch.set_num_threads(1)
 train("whole")

@@ -7,13 +7,13 @@ import secrets
 import shutil
 import subprocess
 import sys
-import time
 from contextlib import contextmanager, suppress
 
 import nbformat
 import psutil
 import pytest
 from playwright.sync_api import Error, expect, sync_playwright
+from tiny import until
 
 from trainkit import list_runs
 
@@ -42,14 +42,6 @@ def launch_browser(playwright):
                 problems.append(str(error).splitlines()[0])
     message = f"No Chromium could be found or installed; set TRAINKIT_BROWSER. {problems}"
     pytest.fail(message) if os.environ.get("CI") else pytest.skip(message)
-
-
-def until(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.1)
-    return result
 
 
 class Lab:

@@ -18,10 +18,11 @@ ROOT = Path(__file__).parent.parent
 # Each layer's modules, and the libraries that first become available in it.
 LAYERS = [
     (
-        "hardware randomness kernels updates optim schedule config checkpoint batches modules ranks task supervised runner loop",
+        "hardware randomness kernels updates optim schedule config checkpoint batches "
+        "modules ranks task supervised runner loop",
         "",
     ),
-    ("folder callbacks trackers control session jobs launch run training recorder", "filelock cloudpickle"),
+    ("folder callbacks trackers control session jobs launch run starting training recorder", "filelock cloudpickle"),
     (
         "store formats data columns samples tokens models recipe dropout packing head language prompts finetuning "
         "classification corpus pretraining self_training answers looped hops tuning estimates hf_trainer demo",

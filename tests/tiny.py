@@ -75,6 +75,7 @@ def notes(run):
 
 def until(condition, seconds=120):
     deadline = time.monotonic() + seconds
-    while not condition():
+    while not (result := condition()):
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.02)
+    return result

@@ -26,7 +26,7 @@ class Callback:
         """After each update, with its row of `run.history`. The gradients are still there."""
 
     def after_eval(self, training: Training, record: dict[str, Any]) -> None:
-        """After each evaluation, with its row of `run.evals`. Numbers added to it are stored, and can be the `metric`."""
+        """After each evaluation, with its row of `run.evals`. Numbers added to it are stored as metrics."""
 
     def on_end(self, training: Training) -> None:
         """When the run has finished or stopped, before the best weights are put back."""

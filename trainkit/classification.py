@@ -31,7 +31,8 @@ from .models import from_pretrained, is_named, length_limit, load_tokenizer, qui
 from .modules import mode, swapped
 from .packing import check_close, check_packable, unpadded_encoder
 from .recipe import Recipe, read_as_told, with_validation
-from .run import Run, start
+from .run import Run
+from .starting import start
 from .store import Notes
 from .tokens import TokenRows
 

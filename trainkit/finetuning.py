@@ -27,7 +27,8 @@ from .models import length_limit, load_tokenizer, quiet, unwrapped
 from .modules import swapped
 from .prompts import Format, Preview
 from .recipe import read_as_told, with_validation
-from .run import Run, start
+from .run import Run
+from .starting import start
 from .tokens import TokenRows
 
 # %% ../nbs/31_finetuning.ipynb #f1899699

@@ -25,7 +25,8 @@ from .loop import Training
 from .looped import LoopedTransformer, RandomLoops
 from .modules import mode
 from .randomness import derive
-from .run import Run, start
+from .run import Run
+from .starting import start
 from .task import Task
 
 # %% ../nbs/38_hops.ipynb #8c5a8ba0

@@ -29,7 +29,8 @@ from .models import length_limit, load_tokenizer, quiet
 from .modules import logits_of, mode
 from .randomness import derive
 from .recipe import read_as_told, valid_share
-from .run import Run, start
+from .run import Run
+from .starting import start
 from .store import Notes, to_dataset, to_tables
 
 # %% ../nbs/34_pretraining.ipynb #8cb6a43f

@@ -23,9 +23,10 @@ from .folder import Folder, ranked
 from .jobs import Job, make_job
 from .loop import load_weights, resolve, weights_of
 from .recipe import read_as_told
-from .run import Run, start
+from .run import Run
 from .runner import Runner
 from .session import Session, evals_without_gain
+from .starting import start
 from .tokens import TokenRows
 
 # %% ../nbs/35_self_training.ipynb #6f51ec3e

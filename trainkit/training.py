@@ -12,7 +12,8 @@ from typing import Any
 from torch import nn
 
 from .jobs import make_job
-from .run import Run, start
+from .run import Run
+from .starting import start
 
 # %% ../nbs/19_training.ipynb #89084002
 def fit(
