@@ -42,7 +42,7 @@ def self_training(data: Path, out: Path) -> None:
         shuffled = rows.sample(frac=1, random_state=seed)
         place = shuffled.groupby("category").cumcount()
         parts = shuffled[place < 8], shuffled[place >= 12][["text"]], shuffled[(place >= 8) & (place < 12)]
-        settings = {"batch_size": 32, "steps": 400, "lr": 2e-4, "seed": seed, "out": out / str(seed), "resume": True}
+        settings = {"batch_size": 32, "steps": 400, "lr": 5e-4, "seed": seed, "out": out / str(seed), "resume": True}
         run = self_train("sentence-transformers/all-MiniLM-L6-v2", *parts, rounds=1, finish=True, **settings)
         scores.append([each.evaluate(test)["accuracy"] for each in (open_run(run.folder / "round-0"), run)])
         print(f"seed {seed}: labelled only {scores[-1][0]:.4f}, self-trained {scores[-1][1]:.4f}; {run.reason}")

@@ -17,7 +17,7 @@ import torch
 
 from .batches import Batches
 from .hardware import pick_device
-from .loop import Training, updates
+from .loop import HEADROOM, Training, updates
 from .models import is_named, skeleton
 from .modules import twin
 from .optim import state_bytes
@@ -143,7 +143,9 @@ def estimate(
         gradients = sum(p.nbytes for p in training.parameters)
         # Beside what is kept, a backward pass works on about one more copy of the largest weight.
         scratch = max(p.nbytes for p in task.model.parameters())
-        one_row, activations = (training.activation_bytes(rows) + scratch for rows in (task.heaviest(keys)[:1], keys))
+        one_row, activations = (
+            int(HEADROOM * training.activation_bytes(rows)) + scratch for rows in (task.heaviest(keys)[:1], keys)
+        )
         memory = Estimate(
             weights, gradients, state_bytes(task.model, name), activations, held, available, training.steps
         )
