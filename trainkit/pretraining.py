@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['Pretrain', 'pretrain']
 
-# %% ../nbs/34_pretraining.ipynb #e0eb6ebd
+# %% ../nbs/34_pretraining.ipynb #c50f89bc
 import copy
+import os
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
@@ -36,7 +37,8 @@ from .store import Notes, to_dataset, to_tables
 # %% ../nbs/34_pretraining.ipynb #8cb6a43f
 def _documents(data: Any, text: str | None, characters: int) -> Callable[[], Iterator[Piece]]:
     """A way to read the data from its start. Of a stream, only the first `characters` are fetched, once."""
-    rows = read_data(samples.corpus() if data is None else data, sample_by="document")
+    on_disk = isinstance(data, str | os.PathLike) and os.path.exists(data)  # then each pass reads it, and keeps none
+    rows = read_data(samples.corpus() if data is None else data, sample_by="document", streaming=on_disk)
     if "continues" not in (rows.column_names or next(iter(rows), {})):
         rows = language_rows(rows, text=text)
         if "text" not in rows.column_names:
@@ -50,11 +52,10 @@ def _documents(data: Any, text: str | None, characters: int) -> Callable[[], Ite
             if (left := left - len(row["text"])) <= 0:
                 return
 
-    table = to_dataset(to_tables(head(characters)), Notes.of(rows)) if is_stream(rows) else rows
+    table = to_dataset(to_tables(head(characters)), Notes.of(rows)) if is_stream(rows) and not on_disk else rows
 
     def pieces() -> Iterator[Piece]:
-        for batch in table.iter(4 if "continues" in table.column_names else 256):
-            yield from zip(batch["text"], [not more for more in batch.get("continues") or [False] * len(batch["text"])])
+        return ((row["text"], not row.get("continues")) for row in table)
 
     return pieces
 
