@@ -76,6 +76,26 @@ def test_loss_and_gradient_are_those_of_plain_transformers(tokenizer, family, ex
     same(model, reference, 2e-5)
 
 
+def test_a_cpu_cuts_long_batches_into_passes_that_keep_the_gradient_and_exact_resume(tokenizer, monkeypatch):
+    def train(model, **settings):
+        passes = []
+        with model.get_input_embeddings().register_forward_pre_hook(
+            lambda module, inputs: passes.append(inputs[0].numel())
+        ):
+            return finetune(model, pairs(), 0, tokenizer=tokenizer, batch_size=11, **settings), passes
+
+    monkeypatch.setattr("trainkit.language.PASS_VALUES", 0)
+    monkeypatch.setattr("trainkit.language.PASS_TOKENS", 40)
+    (cut, passes), (plain, _) = (train(transformer("llama"), fast=fast, **ONE_SGD_STEP) for fast in (True, False))
+    same(cut.model, plain.model, 2e-5)
+    assert max(passes) < 60 < cut.history[0]["tokens"]
+    assert train(transformer("llama"), micro_batch_size=11, **ONE_SGD_STEP)[1][-1] == cut.history[0]["tokens"]
+
+    whole, _ = train(transformer(dropout=0.2), steps=4, **EXACT)
+    train(transformer(dropout=0.2), steps=4, out="cut", callbacks=[stop_at(2)], **EXACT)
+    assert untimed(open_run("cut").resume()) == untimed(whole)
+
+
 @pytest.mark.filterwarnings("ignore:.*emulates")
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_half_precision_stays_close_to_fp32(tokenizer, precision):

@@ -6,6 +6,7 @@
 __all__ = ['TokenRows']
 
 # %% ../nbs/24_tokens.ipynb #a30d4f9d
+import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -48,6 +49,14 @@ class TokenRows:
     def longest(self, count: int) -> Sequence[int]:
         """The indices of the longest rows."""
         return np.argsort(-self.lengths, kind="stable")[:count].tolist()
+
+    def even_parts(self, keys: list[int], tokens: int) -> list[list[int]]:
+        """Deal some rows out, longest first, into the fewest parts that hold at most `tokens` on average."""
+        count = min(math.ceil(self.lengths[keys].sum() / tokens), len(keys))
+        parts: list[list[int]] = [[] for _ in range(count)]
+        for key in sorted(keys, key=lambda key: -self.lengths[key]):
+            min(parts, key=lambda part: self.lengths[part].sum()).append(key)
+        return parts
 
     def _arrays(self) -> dict[str, np.ndarray]:
         named = {f"tokens.{n}": v for n, v in self.tokens.items()} | {f"values.{n}": v for n, v in self.values.items()}
