@@ -18,6 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from trainkit import detect_hardware
+from trainkit.modules import logits_of
 
 BEST = detect_hardware().best
 MARKS: list[float] = []
@@ -104,6 +105,15 @@ class Nano(nn.Module):
         return self.blocks(F.embedding(ids, self.tokens) + self.places) @ self.tokens.T
 
 
+def characters(job: Job, part: str) -> Tensor:
+    ids = {character: id for id, character in enumerate(sorted(set(job["text"])))}
+    return torch.tensor([ids[character] for character in job[part]], device=BEST.name)
+
+
+def next_character_loss(model: nn.Module, batch: Tensor) -> Tensor:
+    return F.cross_entropy(logits_of(model, batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten())
+
+
 def mlp() -> tuple[nn.Module, Tensor, Tensor]:
     x = torch.randn(6400, 20, device=BEST.name)
     return nn.Sequential(nn.Linear(20, 64), nn.ReLU(), nn.Linear(64, 4)).to(BEST.name), x, x[:, :4].argmax(1)
@@ -115,13 +125,9 @@ def plain(job: Job) -> nn.Module:
         data = ((x[rows], y[rows]) for _ in range(job["steps"] // 200) for rows in torch.randperm(6400).split(32))
         return loop(model, data, lambda model, batch: F.cross_entropy(model(batch[0]), batch[1]), job["lr"])
     if job["name"] == "nanogpt":
-        ids = torch.tensor(list(Path(job["text"]).read_bytes())).unique(return_inverse=True)[1].to(BEST.name)
+        ids = characters(job, "text")
         data = (ids[torch.randint(len(ids) - 65, (12, 1)) + torch.arange(65)] for _ in range(job["steps"]))
-
-        def loss(model: nn.Module, batch: Tensor) -> Tensor:
-            return F.cross_entropy(model(batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten())
-
-        return loop(Nano().to(BEST.name), data, loss, job["lr"], "fp32")
+        return loop(Nano().to(BEST.name), data, next_character_loss, job["lr"], "fp32")
     return loop(load(job), batches(job), hub_loss, job["lr"])
 
 
@@ -143,7 +149,9 @@ def trainkit(job: Job) -> nn.Module:
         model, x, y = mlp()
         return trainkit.fit(model, (x, y), **settings).model
     if job["name"] == "nanogpt":
-        return trainkit.pretrain(job["text"], 0, **settings).model
+        with tempfile.TemporaryDirectory() as scratch:
+            (corpus := Path(scratch, "corpus.txt")).write_text(job["text"])
+            return trainkit.pretrain(corpus, 0, **settings).model
     if job["labels"]:  # the other rows come last and are never reached: they only name all the labels
         return trainkit.classify(job["model"], job["rows"], 0, shuffle=False, **settings).model
     return trainkit.finetune(job["model"], job["rows"], 0, max_length=256, shuffle=False, **settings).model
@@ -193,6 +201,25 @@ def lightning(job: Job) -> nn.Module:
     return wrapped.model.to(BEST.name)
 
 
+def validation_loss(job: Job, model: nn.Module) -> float:
+    """By the same plain code for every contender."""
+    if job["name"] == "mlp":
+        torch.manual_seed(1)
+        _, x, y = mlp()
+        return F.cross_entropy(model(x), y).item()
+    if job["name"] == "nanogpt":
+        return next_character_loss(model, characters(job, "valid").view(-1, 65)).item()
+    return sum(hub_loss(model, pad([row])).item() for row in job["valid"]) / len(job["valid"])
+
+
+def peak_memory() -> int:
+    if BEST.name != "cpu":
+        return torch.accelerator.max_memory_allocated()
+    if sys.platform == "linux":  # there, ru_maxrss starts at the parent's size
+        return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
 CONTENDERS: dict[str, Callable] = {
     "trainkit": trainkit,
     "trainer": trainer,
@@ -209,12 +236,8 @@ if __name__ == "__main__":
         job = json.loads(path.read_text()) | {"out": out}
         torch.manual_seed(0)
         model = CONTENDERS[name](job).eval()
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    result = {
-        "seconds": MARKS[-1] - MARKS[0],
-        "memory": peak if BEST.name == "cpu" else torch.accelerator.max_memory_allocated(),
-    }
-    if validate and "valid" in job:
+    result = {"seconds": MARKS[-1] - MARKS[0], "memory": peak_memory()}
+    if validate:
         with torch.no_grad():
-            result["loss"] = sum(hub_loss(model, pad([row])).item() for row in job["valid"]) / len(job["valid"])
+            result["loss"] = validation_loss(job, model.to(BEST.name))
     path.with_suffix(".result").write_text(json.dumps(result))

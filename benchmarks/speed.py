@@ -25,17 +25,17 @@ from trainkit.models import load_tokenizer, skeleton
 from trainkit.prompts import Format
 
 JOBS: dict[str, dict[str, Any]] = {
-    "distilgpt2": {"model": "distilbert/distilgpt2", "batch_size": 8, "steps": 12, "lr": 1e-4, "labels": 0},
-    "smollm2": {"model": "HuggingFaceTB/SmolLM2-135M", "batch_size": 8, "steps": 8, "lr": 1e-4, "labels": 0},
+    "distilgpt2": {"model": "distilbert/distilgpt2", "batch_size": 8, "steps": 8, "lr": 1e-4, "labels": 0},
+    "smollm2": {"model": "HuggingFaceTB/SmolLM2-135M", "batch_size": 8, "steps": 6, "lr": 1e-4, "labels": 0},
     "banking77": {
         "model": "distilbert/distilbert-base-uncased",
         "batch_size": 32,
-        "steps": 30,
+        "steps": 20,
         "lr": 1e-4,
         "labels": 77,
     },
-    "nanogpt": {"batch_size": 12, "steps": 150, "lr": 1e-3},
-    "mlp": {"batch_size": 32, "steps": 6000, "lr": 1e-3},
+    "nanogpt": {"batch_size": 12, "steps": 300, "lr": 1e-3},
+    "mlp": {"batch_size": 32, "steps": 12000, "lr": 1e-3},
 }
 
 
@@ -61,8 +61,9 @@ def prepare(job: dict[str, Any], data: Path) -> dict[str, Any]:
     if job["name"] == "mlp":
         return job | {"count": size * steps, "flops": 6 * size * steps * 24 * 64}
     if job["name"] == "nanogpt":
-        count = size * steps * 64
-        return job | {"text": str(data / "tinyshakespeare/input.txt"), "count": count, "flops": 6 * count * 794_752}
+        count, text = size * steps * 64, (data / "tinyshakespeare/input.txt").read_text()
+        held = 65 * 500
+        return job | {"text": text[:-held], "valid": text[-held:], "count": count, "flops": 6 * count * 794_752}
     rows, tokens = tokenised(job, data)
     # Length grouping needs a whole epoch to work well. So the rows are an even sample of the batches that it makes
     # of one; peers that group get those batches, and the others get the same rows shuffled.
@@ -116,7 +117,7 @@ def race(job: dict[str, Any], peers: list[str], repeats: int) -> pd.DataFrame:
     turns = pd.DataFrame(results).astype({"loss": float}).groupby("contender", sort=False)
     seconds = turns.seconds.median()
     table = {
-        "tokens/s": job["count"] / seconds,
+        "rows/s" if job["name"] == "mlp" else "real tokens/s": job["count"] / seconds,
         "spread %": 100 * (turns.seconds.max() - turns.seconds.min()) / seconds,
         "trainkit is faster by": seconds / seconds["trainkit"],
         "peak GiB": turns.memory.median() / 2**30,
@@ -133,9 +134,9 @@ def chart(tables: dict[str, pd.DataFrame], path: Path) -> None:
     figure = Figure(figsize=(7, 0.3 * sum(len(table) + 2.5 for table in tables.values())), layout="constrained")
     panels = figure.subplots(len(tables), squeeze=False, height_ratios=list(map(len, tables.values())))[:, 0]
     for axes, (name, table) in zip(panels, tables.items()):
-        bars = axes.barh(table.index, table["tokens/s"], color=["#0072B2"] + ["#BBBBBB"] * (len(table) - 1))
+        bars = axes.barh(table.index, table.iloc[:, 0], color=["#0072B2"] + ["#BBBBBB"] * (len(table) - 1))
         axes.bar_label(bars, fmt="{:,.0f}", padding=3)
-        axes.set_title(f"{name}: {'rows' if name == 'mlp' else 'real tokens'} per second", loc="left", fontsize=10)
+        axes.set_title(f"{name}: {table.columns[0]}", loc="left", fontsize=10)
         axes.set(xticks=[], xmargin=0.12, yinverted=True)
         axes.spines[["top", "right", "bottom"]].set_visible(False)
     figure.savefig(path, dpi=110)
