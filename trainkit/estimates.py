@@ -12,11 +12,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import psutil
 import torch
 
 from .batches import Batches
-from .hardware import pick_device
+from .hardware import pick_device, used_memory
 from .loop import HEADROOM, Training, updates
 from .models import is_named, skeleton
 from .modules import twin
@@ -118,14 +117,8 @@ def estimate(
     """Memory and time of the training call with these arguments, in one process. `available` is in bytes."""
     job = trial_job(model, data, recipe, keywords, twin)
     config, device = job.config, pick_device(job.config.device)
-    name, on_cpu = "auto" if job.optimizer else config.optimizer, device.name == "cpu"
-    held = (
-        psutil.Process().memory_info().rss
-        if on_cpu
-        else 0
-        if device.name == "mps"
-        else torch.accelerator.memory_reserved()
-    )
+    name = "auto" if job.optimizer else config.optimizer
+    held = used_memory(device.name)
     available, adaptable = available or device.free + held, job.recipe in ("finetune", "classify") and not config.lora
     if is_named(model):  # do not load what cannot fit
         shapes = skeleton(model)
@@ -139,7 +132,8 @@ def estimate(
         if model is not None and not is_named(model) and next(model.parameters()).device == torch.device(device.name):
             held -= sum(p.nbytes for p in model.parameters())
         keys, tokens = _sizes(training)
-        keys = max(task.split(task.train, keys, training.micro), key=len)
+        pieces = task.split(task.train, keys, training.micro)
+        keys = max(pieces, key=lambda piece: task.tokens(task.batch(task.train, piece), len(piece)))
         gradients = sum(p.nbytes for p in training.parameters)
         # Beside what is kept, a backward pass works on about one more copy of the largest weight.
         scratch = max(p.nbytes for p in task.model.parameters())

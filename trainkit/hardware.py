@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['PRECISIONS', 'KINDS', 'Device', 'Hardware', 'usable_cores', 'host_memory', 'detect_hardware', 'find_device',
-           'pick_device', 'autocast', 'keeping_memory', 'matmul_speed']
+           'pick_device', 'autocast', 'used_memory', 'keeping_memory', 'matmul_speed']
 
 # %% ../nbs/00_hardware.ipynb #4a5503ab
 import ctypes
@@ -158,6 +158,13 @@ def autocast(device: str, precision: str) -> torch.autocast:
     return torch.autocast(torch.device(device).type, dtype, enabled=dtype is not None)
 
 # %% ../nbs/00_hardware.ipynb #9253835f
+def used_memory(device: str) -> int:
+    """The bytes that this process takes of a device's memory."""
+    if device == "cpu":
+        return psutil.Process().memory_info().rss
+    return torch.mps.driver_allocated_memory() if device == "mps" else torch.accelerator.memory_reserved(device)
+
+
 @contextmanager
 def keeping_memory() -> Iterator[None]:
     """Reuse freed memory instead of returning it to the system, until the block ends."""

@@ -154,11 +154,10 @@ def execute(job: Job, folder: Folder, ranks: Ranks, tick: Callable[[], Any] = bo
             # A call that was refused before it began leaves the folder's status as it was.
             if ranks.rank == 0 and folder.read("status.json").get("status") in ("running", "paused"):
                 with suppress(OSError):  # on a full disk, a run without a writer shows as failed anyway
-                    folder.set_status(
-                        **{"status": "stopped", "reason": "interrupted"}
-                        if interrupted
-                        else {"status": "failed"} | failure(error)
-                    )
+                    if interrupted:
+                        folder.set_status("stopped", reason="interrupted")
+                    else:
+                        folder.set_status("failed", **failure(error))
             if interrupted or is_out_of_memory(error):
                 release(error)
             raise

@@ -9,6 +9,7 @@ __all__ = ['Pretrain', 'pretrain']
 import copy
 import os
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -110,6 +111,33 @@ class _Samples(Callback):
             training.say(f"Sample at step {training.step}: {training.task.generate('', max_new_tokens=60)!r}")
 
 
+def _tokenizer(choice: Any, pieces: Callable, survey: Survey, valid: Survey, vocab_size: int) -> Any:
+    if choice == "char":
+        return char_tokenizer(sorted({*survey.alphabet, *valid.alphabet}))
+    if choice == "bpe":
+        return bpe_tokenizer(pieces(), survey.characters, vocab_size)
+    if (tokenizer := load_tokenizer(None, choice)).eos_token_id is None:
+        raise ValueError("The tokenizer has no end-of-text token to put between documents.")
+    return tokenizer
+
+
+def _windows(path: Path, dtype: str, part: tuple[float, float], length: int, seed: int | None) -> Windows:
+    """The windows of a token file, between two shares of its length."""
+    start, stop = (int(edge * (path.stat().st_size // np.dtype(dtype).itemsize)) for edge in part)
+    if stop - start < 2:
+        raise ValueError("The text is too short to train and validate on. Add text, or pass valid=0.")
+    return Windows(path, dtype, start, stop, length, f"{path.stem[:16]}:{start}:{stop}", seed)
+
+
+def _hold_out(windows: Callable, pieces: Callable, survey: Survey, share: float, seed: int) -> tuple:
+    """Training and validation windows: whole documents at random if there are enough, or else the end of the text."""
+    if survey.documents * share < 20:
+        return windows(pieces(), survey.hash, (0, 1 - share), seed), windows(pieces(), survey.hash, (1 - share, 1))
+    key, edge = f"{survey.hash}/{seed}/{share}", share * 2**32
+    train = windows(_some(pieces, lambda number: derive(seed, number) >= edge), key + "/train", seed=seed)
+    return train, windows(_some(pieces, lambda number: derive(seed, number) < edge), key + "/valid")
+
+
 class Pretrain(Language):
     """Pretraining on windows of one long text."""
 
@@ -150,44 +178,18 @@ class Pretrain(Language):
         pieces = _documents(data, text, int(needed / (1 - (share or 0))))
         other = _documents(valid, text, 10**6) if share is None else None
         survey, other_survey = Survey(pieces()), Survey(other() if other else ())
-        if by_character:
-            tokenizer = char_tokenizer(sorted({*survey.alphabet, *other_survey.alphabet}))
-        else:
-            tokenizer = (
-                bpe_tokenizer(pieces(), survey.characters, vocab_size)
-                if tokenizer == "bpe"
-                else load_tokenizer(None, tokenizer)
-            )
-        if tokenizer.eos_token_id is None:
-            raise ValueError("The tokenizer has no end-of-text token to put between documents.")
+        tokenizer = _tokenizer(tokenizer, pieces, survey, other_survey, vocab_size)
 
-        def windows(
-            pieces: Iterator[Piece], key: str, part: tuple[float, float] = (0, 1), seed: int | None = None
-        ) -> Windows:
-            path, dtype = tokenised(pieces, key, tokenizer, by_character)
-            start, stop = (int(edge * (path.stat().st_size // np.dtype(dtype).itemsize)) for edge in part)
-            if stop - start < 2:
-                raise ValueError("The text is too short to train and validate on. Add text, or pass valid=0.")
-            return Windows(path, dtype, start, stop, length, f"{path.stem[:16]}:{start}:{stop}", seed)
+        def windows(text: Iterator[Piece], key: str, part: tuple = (0, 1), seed: int | None = None) -> Windows:
+            return _windows(*tokenised(text, key, tokenizer, by_character), part, length, seed)
 
-        held: Windows | None
         if share and valid is None:
             share = min(share, 250_000 / max(survey.characters, 1))
-        if share and survey.documents * share >= 20:  # enough documents to hold out whole ones, at random
-            key = f"{survey.hash}/{config.seed}/{share}"
-            train = windows(
-                _some(pieces, lambda n: derive(config.seed, n) >= share * 2**32), key + "/train", seed=config.seed
-            )
-            held = windows(_some(pieces, lambda n: derive(config.seed, n) < share * 2**32), key + "/valid")
+        if share:
+            train, held = _hold_out(windows, pieces, survey, share, config.seed)
         else:
-            train = windows(pieces(), survey.hash, (0, 1 - (share or 0)), config.seed)
-            held = (
-                windows(other(), other_survey.hash)
-                if other
-                else windows(pieces(), survey.hash, (1 - share, 1))
-                if share
-                else None
-            )
+            train = windows(pieces(), survey.hash, seed=config.seed)
+            held = windows(other(), other_survey.hash) if other else None
 
         model = _architecture(architecture, layers, heads, width, tokenizer, length)
         with torch.no_grad(), mode(model, training=False):

@@ -123,14 +123,9 @@ class Format:
             if not isinstance(text, str):
                 raise TypeError("This model was trained on plain text, so its prompt is a string.")
             return self.ids(text, first=True) or [self.tokenizer.eos_token_id]
-        row = (
-            {"instruction": prompt}
-            if isinstance(prompt, str)
-            else prompt
-            if isinstance(prompt, dict)
-            else {"messages": prompt}
-        )
-        messages = as_messages(row)
+        if not isinstance(prompt, dict):
+            prompt = {"instruction" if isinstance(prompt, str) else "messages": prompt}
+        messages = as_messages(prompt)
         return self.ids(
             self.render(messages[:-1] if messages[-1]["role"] == "assistant" else messages, prompt=True), first=False
         )

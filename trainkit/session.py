@@ -16,16 +16,13 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-import psutil
-import torch
-
 from .batches import Batches, fingerprint
 from .callbacks import Callbacks
 from .checkpoint import naming, save_checkpoint
 from .config import Config, SettingError, nearest
 from .control import Control
 from .folder import Folder, RunError, ranked
-from .hardware import pick_device
+from .hardware import pick_device, used_memory
 from .loop import Training, load_weights, resolve, updates
 from .randomness import seeded
 from .ranks import local
@@ -162,16 +159,8 @@ class Session:
         if self.writes:
             self.folder.history.append(record)
         if (now := time.monotonic()) > self.measured_at + 2:
-            on_cpu, self.measured_at = training.device == "cpu", now
-            mps = training.device == "mps"
-            used = (
-                psutil.Process().memory_info().rss
-                if on_cpu
-                else torch.mps.driver_allocated_memory()
-                if mps
-                else torch.accelerator.memory_reserved(training.device)
-            )
-            self.event("memory", value=used)
+            self.measured_at = now
+            self.event("memory", value=used_memory(training.device))
         if training.bad_steps == 1:
             self.say(f"Step {training.step} was skipped: its loss or gradient is not finite.")
         if training.bad_steps >= MAX_BAD_STEPS:

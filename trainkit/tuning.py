@@ -25,17 +25,16 @@ from .randomness import seeded
 from .task import Task
 
 # %% ../nbs/39_tuning.ipynb #53d7ecaa
+def _guess_recipe(model: Any, keywords: dict[str, Any]) -> str:
+    if isinstance(model, nn.Module) and "tokenizer" not in keywords:
+        return "fit"
+    return "classify" if "label" in keywords or "SequenceClassification" in type(model).__name__ else "finetune"
+
+
 def trial_job(model: Any, data: Any, recipe: str, keywords: dict[str, Any], copier: Callable = copy.deepcopy) -> Job:
     """The job that a training call with these arguments would start, on a copy of the model, in this process."""
     if recipe == "auto":
-        classifies = "label" in keywords or "SequenceClassification" in type(model).__name__
-        recipe = (
-            "fit"
-            if isinstance(model, nn.Module) and "tokenizer" not in keywords
-            else "classify"
-            if classifies
-            else "finetune"
-        )
+        recipe = _guess_recipe(model, keywords)
     if isinstance(keywords.get("optimizer"), torch.optim.Optimizer):
         raise SettingError("A trial would change an optimizer object: pass its name or class.")
     own = lookup(RECIPES, recipe).keywords()
