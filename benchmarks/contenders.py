@@ -38,7 +38,11 @@ def load(job: Job) -> nn.Module:
         kind, head = transformers.AutoModelForSequenceClassification, {"num_labels": job["labels"]}
     else:
         kind, head = transformers.AutoModelForCausalLM, {}
-    return kind.from_pretrained(job["model"], dtype=torch.float32, **head).to(BEST.name).train()
+    model = kind.from_pretrained(job["model"], dtype=torch.float32, **head)
+    for module in [] if job["dropout"] else model.modules():
+        if isinstance(module, nn.Dropout):
+            module.p = 0.0
+    return model.to(BEST.name).train()
 
 
 def pad(rows: list[dict]) -> dict[str, Tensor]:
@@ -143,7 +147,7 @@ def trainkit(job: Job) -> nn.Module:
             if record["step"] == job["steps"]:
                 mark()
 
-    settings = {name: job[name] for name in ("steps", "batch_size", "lr")}
+    settings = {name: job[name] for name in ("steps", "batch_size", "lr", "seed")}
     settings |= {"schedule": "constant", "weight_decay": 0, "callbacks": [Clock()], "out": job["out"]}
     if job["name"] == "mlp":
         model, x, y = mlp()
@@ -152,9 +156,11 @@ def trainkit(job: Job) -> nn.Module:
         with tempfile.TemporaryDirectory() as scratch:
             (corpus := Path(scratch, "corpus.txt")).write_text(job["text"])
             return trainkit.pretrain(corpus, 0, **settings).model
+    source = job["model"] if job["dropout"] else load(job)
+    settings |= {"tokenizer": job["model"], "shuffle": False}
     if job["labels"]:  # the other rows come last and are never reached: they only name all the labels
-        return trainkit.classify(job["model"], job["rows"], 0, shuffle=False, **settings).model
-    return trainkit.finetune(job["model"], job["rows"], 0, max_length=256, shuffle=False, **settings).model
+        return trainkit.classify(source, job["rows"], 0, **settings).model
+    return trainkit.finetune(source, job["rows"], 0, max_length=256, **settings).model
 
 
 def trainer(job: Job, tuned: bool = False, bf16: bool = False, sft: bool = False) -> nn.Module:
@@ -165,7 +171,7 @@ def trainer(job: Job, tuned: bool = False, bf16: bool = False, sft: bool = False
     options = {"output_dir": job["out"], "max_steps": job["steps"], "per_device_train_batch_size": job["batch_size"]}
     options |= {"learning_rate": job["lr"], "lr_scheduler_type": "constant", "save_strategy": "no"}
     options |= {"bf16": bf16 or tuned and BEST.precision == "bf16", "use_cpu": BEST.name == "cpu"}
-    options |= {"train_sampling_strategy": "sequential"}
+    options |= {"train_sampling_strategy": "sequential", "seed": 42 + job["seed"]}
     rows, model = [job["tokens"][index] for index in job["grouped" if tuned else "shuffled"]], load(job)
     if sft:
         import trl
@@ -234,7 +240,7 @@ if __name__ == "__main__":
     name, path, validate = sys.argv[1], Path(sys.argv[2]), sys.argv[3] == "validate"
     with tempfile.TemporaryDirectory() as out:
         job = json.loads(path.read_text()) | {"out": out}
-        torch.manual_seed(0)
+        torch.manual_seed(job["seed"])
         model = CONTENDERS[name](job).eval()
     result = {"seconds": MARKS[-1] - MARKS[0], "memory": peak_memory()}
     if validate:

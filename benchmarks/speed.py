@@ -151,15 +151,15 @@ if __name__ == "__main__":
     parser.add_argument("--peers", nargs="+", choices=CONTENDERS, default=usual)
     parser.add_argument("--steps", type=int, help="updates in each training of a pretrained model")
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--seed", type=int, default=0, help="of dropout and new weights; the rows stay the same")
+    parser.add_argument("--no-dropout", action="store_true", help="to compare validation losses without its noise")
     parser.add_argument("--chart", type=Path, help="a PNG to write")
     arguments, tables = parser.parse_args(), {}
     print(f"{BEST.label}, {BEST.precision}, {torch.get_num_threads()} threads")
     for name in arguments.jobs:
-        job = (
-            JOBS[name]
-            | {"name": name}
-            | ({"steps": arguments.steps} if arguments.steps and "model" in JOBS[name] else {})
-        )
+        job = JOBS[name] | {"name": name, "seed": arguments.seed, "dropout": not arguments.no_dropout}
+        if arguments.steps and "model" in job:
+            job["steps"] = arguments.steps
         tables[name] = race(prepare(job, arguments.data), arguments.peers, arguments.repeats)
         print(f"\n{name}, {job['steps']} updates\n{tables[name].round(3).to_string()}", flush=True)
     if arguments.chart:
