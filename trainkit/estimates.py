@@ -80,14 +80,16 @@ def _advise(estimate: Estimate, one_row: int, rows: int, adaptable: bool) -> Est
 
 
 def _sizes(training: Training) -> tuple[list, np.ndarray]:
-    """The heaviest of the run's first batches, and the tokens in each."""
+    """The heaviest micro-batch of the run's first batches, and the tokens in each batch."""
     train, config = training.task.train, training.config
     if not hasattr(train, "lengths"):
-        return training.next_batch(), np.zeros(0)
+        return max(training.task.split(train, training.next_batch(), training.micro), key=len), np.zeros(0)
     batches = Batches(train, training.batch_size, seed=config.seed, shuffle=config.shuffle, epochs=math.inf)
     planned = list(itertools.islice(batches, min(training.steps or 2000, 2000)))
     tokens = np.array([train.lengths[keys].sum() for keys in planned])
-    return planned[tokens.argmax()], tokens
+    # Not just those of the heaviest batch: it may be cut in two where a lighter one runs whole.
+    pieces = (piece for keys in planned for piece in training.task.split(train, keys, training.micro))
+    return max(pieces, key=lambda piece: train.lengths[piece].sum()), tokens
 
 
 def _seconds(training: Training, tokens: np.ndarray) -> float | None:
@@ -132,8 +134,6 @@ def estimate(
         if model is not None and not is_named(model) and next(model.parameters()).device == torch.device(device.name):
             held -= sum(p.nbytes for p in model.parameters())
         keys, tokens = _sizes(training)
-        pieces = task.split(task.train, keys, training.micro)
-        keys = max(pieces, key=lambda piece: task.tokens(task.batch(task.train, piece), len(piece)))
         gradients = sum(p.nbytes for p in training.parameters)
         # Beside what is kept, a backward pass works on about one more copy of the largest weight.
         scratch = max(p.nbytes for p in task.model.parameters())
