@@ -1,17 +1,20 @@
 """What the live plot costs: the time of a redraw with a million steps, and the training speed with and without it.
 
-Usage: python benchmarks/live_plot.py [redraw] [overhead] [--seconds 20] [--repeats 3]
+Usage: python benchmarks/live_plot.py [redraw] [overhead] [--seconds 20] [--repeats 6]
 """
 
 import argparse
 import inspect
+import itertools
 import json
 import statistics
+import subprocess
 import tempfile
 import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 from jupyter_client.manager import start_new_kernel
 
 from trainkit import Recorder
@@ -34,24 +37,24 @@ def redraw(root: str, steps: int = 1_000_000) -> None:
         started = time.perf_counter()
         curves, chart = Curves(recorder.run), Chart(headline=False)
         print(f"first read of {steps:,} steps: {time.perf_counter() - started:.1f} s")
-        chart.draw(curves)
-        chart.png()
-        for name, rescale in (("redraw", False), ("redraw with new axes", True)):
-            times, cpu = [], time.process_time()
+        for name in ("first picture", "redraw", "redraw on another scale", "redraw with every step axis new"):
+            times = []
             for frame in range(20):
                 recorder.log(2.0, lr=1e-3, grad_norm=1.0, tokens=512)
+                if "axis" in name:
+                    recorder.folder.describe(steps=steps + 1000 + 10_000 * (frame + 1))
                 started = time.perf_counter()
+                chart = Chart(headline=False) if "first" in name else chart
                 curves.refresh(), curves.facts(), curves.warnings()
-                chart.draw(curves, log=rescale and frame % 2 == 0)
+                chart.draw(curves, log="scale" in name and frame % 2 == 0)
                 chart.png()
                 times.append(1000 * (time.perf_counter() - started))
-            cpu = 1000 * (time.process_time() - cpu) / len(times)
-            print(f"{name}: median {statistics.median(times):.0f} ms, slowest {max(times):.0f} ms, CPU {cpu:.0f} ms")
+            print(f"{name}: median {statistics.median(times):.0f} ms, slowest {max(times):.0f} ms")
     print(f"spikes drawn: {np.isin(spikes + 1, chart.lines['raw'].get_xdata()).sum()} of {len(spikes)}")
 
 
-def speed(way: str, watched: bool, seconds: float) -> float:
-    """Updates a second by the wall clock, after a start of three seconds. This runs in a Jupyter kernel."""
+def train(way: str, watched: bool, until: float) -> list[float]:
+    """The time of each update until the clock shows `until`. This runs in a Jupyter kernel."""
     import tempfile
     import time
 
@@ -61,11 +64,11 @@ def speed(way: str, watched: bool, seconds: float) -> float:
 
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(512, 1024), torch.nn.GELU(), torch.nn.Linear(1024, 512))
-    x, stamps = torch.randn(1024, 512), [time.perf_counter()]
+    x, stamps = torch.randn(1024, 512), []
 
     def done() -> bool:
-        stamps.append(time.perf_counter())
-        return stamps[-1] > stamps[1] + 3 + seconds
+        stamps.append(time.time())
+        return stamps[-1] > until
 
     class Clock:
         def after_update(self, training: object, record: dict) -> None:
@@ -82,42 +85,61 @@ def speed(way: str, watched: bool, seconds: float) -> float:
                 optimizer.zero_grad()
                 plot and plot.log(loss=loss)
             plot and plot.close()
-    timed = [stamp for stamp in stamps if stamp > stamps[1] + 3]
-    return (len(timed) - 1) / (timed[-1] - timed[0])
+    return stamps
+
+
+def race(kernels: list, way: str, watched: list[bool], seconds: float) -> list[float]:
+    """Updates a second in two kernels that have the machine in turns of 50 ms, so that both meet the same noise."""
+    start, awake = time.time() + 6, [0.0, 0.0]
+    for (_, client), each in zip(kernels, watched):
+        client.execute("", user_expressions={"it": f"repr(train({way!r}, {each}, {start + seconds + 0.5}))"})
+    processes = [psutil.Process(manager.provisioner.pid) for manager, _ in kernels]
+    for turn in itertools.count():
+        processes[1 - turn % 2].suspend()
+        processes[turn % 2].resume()
+        began = time.time()
+        time.sleep(0.05)
+        awake[turn % 2] += max(time.time() - max(began, start), 0)
+        if (end := time.time()) > start + seconds:
+            break
+    for process in processes:
+        process.resume()
+    speeds = []
+    for (_, client), total in zip(kernels, awake):
+        result = client.get_shell_msg()["content"]["user_expressions"]["it"]
+        if result["status"] != "ok":
+            raise RuntimeError("\n".join(result["traceback"]))
+        stamps = json.loads(result["data"]["text/plain"].strip("'"))
+        speeds.append(sum(start < stamp < end for stamp in stamps) / total)
+    return speeds
 
 
 def overhead(seconds: float, repeats: int) -> None:
-    """Alternate watched and unwatched training in a real kernel."""
-    manager, client = start_new_kernel()
-
-    def evaluate(code: str) -> float:
-        reply = client.execute_interactive("", user_expressions={"it": code}, output_hook=lambda message: None)
-        result = reply["content"]["user_expressions"]["it"]
-        if result["status"] != "ok":
-            raise RuntimeError("\n".join(result["traceback"]))
-        return json.loads(result["data"]["text/plain"])
-
+    """Watched beside unwatched training in real kernels, which swap roles. The control watches neither."""
+    kernels = [start_new_kernel(stderr=subprocess.DEVNULL) for _ in range(2)]
     try:
-        client.execute_interactive(inspect.getsource(speed))
-        for way in ("blocking", "own loop"):
+        for _, client in kernels:  # the first training and the first picture load their libraries
+            code = f"{inspect.getsource(train)}\ntrain('blocking', True, 0), train('own loop', True, 0)"
+            client.execute_interactive(code, output_hook=lambda message: None)
+        for name, way in (("blocking", "blocking"), ("own loop", "own loop"), ("control", "own loop")):
             pairs = []
-            for repeat in range(repeats):
-                order = (False, True) if repeat % 2 else (True, False)
-                pairs.append({watched: evaluate(f"speed({way!r}, {watched}, {seconds})") for watched in order})
-            costs = [1 - pair[True] / pair[False] for pair in pairs]
-            plain = statistics.median(pair[False] for pair in pairs)
-            each = ", ".join(f"{cost:.1%}" for cost in costs)
-            print(f"{way}: {plain:.1f} updates/s unwatched; the plot costs {statistics.median(costs):.1%} ({each})")
+            for _ in range(repeats):
+                kernels.reverse()
+                pairs.append(race(kernels, way, [False, name != "control"], seconds))
+            costs = [1 - watched / plain for plain, watched in pairs]
+            plain, each = statistics.median(pair[0] for pair in pairs), ", ".join(f"{cost:.1%}" for cost in costs)
+            print(f"{name}: {plain:.1f} updates/s unwatched; {statistics.mean(costs):.1%} lost ({each})", flush=True)
     finally:
-        client.stop_channels()
-        manager.shutdown_kernel(now=True)
+        for manager, client in kernels:
+            client.stop_channels()
+            manager.shutdown_kernel(now=True)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["redraw", "overhead"])
     parser.add_argument("--seconds", type=float, default=20)
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=6)
     options = parser.parse_args()
     if "redraw" in options.parts:
         with tempfile.TemporaryDirectory() as folder:

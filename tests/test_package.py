@@ -28,7 +28,7 @@ LAYERS = [
         "classification corpus pretraining self_training answers looped hops tuning estimates hf_trainer demo",
         "transformers tokenizers datasets peft sklearn",
     ),
-    ("curves plot progress figures widgets live pickers choices browser dashboard", "matplotlib ipywidgets"),
+    ("curves picture plot progress figures widgets live pickers choices browser dashboard", "matplotlib ipywidgets"),
 ]
 
 

@@ -59,7 +59,7 @@ class RunsTable(View):
                 tick = ui.Checkbox(indent=False, tooltip="Overlay this run", layout={"width": "20px"})
                 opener = button("Open", partial(self._open, path), layout={"width": "64px"})
                 self.lines[path] = row(tick, classed(ui.HTML(), "tk-fill"), opener)
-            last, metric = (run.history or [{}])[-1], run.config.metric or "loss"
+            last, metric = run.latest, run.config.metric or "loss"
             cells = [
                 f"<span title='{escape(path.name)}'>{escape(path.name)}</span>",
                 escape(run.recipe),

@@ -82,7 +82,7 @@ class Curves:
     def refresh(self) -> None:
         """Catch up with the run's folder."""
         self.status, self.steps = self.run.status, self.run.steps  # first, so that an ended run's records are whole
-        history: list[Any] = self.run.history
+        history: list[Any] = self.run._records.history.read()  # `run.history` would copy it
         self.evals, self.events, self.best = self.run.evals, self.run.events, self.run.best
         if self.size > len(history) or self.size and history[self.size - 1] is not self._last:
             self.size = 0  # a resume or a new round has replaced the history

@@ -17,7 +17,7 @@ from matplotlib.colors import LinearSegmentedColormap, PowerNorm
 from matplotlib.figure import Figure
 
 from .curves import short, smooth
-from .plot import BLUE, COLOURS, DASHES, INK, RED, SKY, Picture, legend, scale, styled
+from .picture import BLUE, COLOURS, DASHES, INK, RED, SKY, Picture, legend, scale, styled
 
 # %% ../nbs/43_figures.ipynb #062eb7e2
 _BLUES = LinearSegmentedColormap.from_list("blues", ["#f3f7fa", SKY, BLUE, "#003a5c"])

@@ -52,23 +52,39 @@ class Log:
                 file.seek(self._offset - len(self._last))
                 if file.read(len(self._last)) != self._last:
                     self._records, self._offset, self._last = [], file.seek(0), b""
-                for line in itertools.takewhile(lambda line: line.endswith(b"\n"), file):
-                    self._offset, self._last = self._offset + len(line), line
-                    try:
-                        record = json.loads(line)
-                        self._records.append(
-                            {k: math.nan if v is None else v for k, v in record.items()} if b"null" in line else record
-                        )
-                    except ValueError:
-                        warnings.warn(f"Skipped a damaged line in {self.path}.", stacklevel=1)
+                whole = itertools.takewhile(lambda line: line.endswith(b"\n"), file)
+                while lines := list(itertools.islice(whole, 4096)):
+                    self._offset, self._last = self._offset + sum(map(len, lines)), lines[-1]
+                    self._records += self._parsed(lines)
         except FileNotFoundError:
             self._records, self._offset, self._last = [], 0, b""
         return self._records
 
+    def _parsed(self, lines: list[bytes]) -> list[dict[str, Any]]:
+        """Lines as records. Parsing many at once is several times as fast."""
+        text = b"[" + b",".join(lines) + b"]"
+        with suppress(ValueError):
+            if len(records := json.loads(text)) == len(lines) and all(type(each) is dict for each in records):
+                nulls = b"null" in text
+                return [{k: math.nan if v is None else v for k, v in r.items()} for r in records] if nulls else records
+        if len(lines) > 1:
+            return [record for line in lines for record in self._parsed([line])]
+        warnings.warn(f"Skipped a damaged line in {self.path}.", stacklevel=1)
+        return []
+
+    def last(self) -> dict[str, Any]:
+        """The last whole record, or an empty one, without reading the others."""
+        with suppress(FileNotFoundError), self.path.open("rb") as file:
+            start = file.seek(max(file.seek(0, os.SEEK_END) - 4096, 0))
+            for line in reversed(file.read().split(b"\n")[bool(start) : -1]):
+                if records := self._parsed([line]):
+                    return records[0]
+        return (self.read() or [{}])[-1]
+
     def append(self, record: dict[str, Any]) -> None:
         """Add a record, after closing a line that a crash left torn."""
         line = _line(record)
-        with naming(self.path):
+        try:
             if self._file is None:
                 self._file = self.path.open("a+b", buffering=0)
                 if end := self._file.seek(0, os.SEEK_END):
@@ -76,6 +92,9 @@ class Log:
                     line = line if self._file.read(1) == b"\n" else b"\n" + line
             while line:
                 line = line[self._file.write(line) :]
+        except OSError:
+            with naming(self.path):  # only now, as this runs after every update
+                raise
 
     def rewrite(self, records: list[dict[str, Any]]) -> None:
         """Replace all records at once."""

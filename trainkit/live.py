@@ -108,14 +108,14 @@ class LivePlot(View):
 
     def poll(self) -> float | None:
         self._curves = self._curves or Curves(Run(self.run.folder))  # a reader of its own, as this is another thread
-        curves, wait = self._curves, paced(self._describe, 0.4, share=0.005)
+        curves, wait = self._curves, paced(self._describe, 0.4, share=0.004)
         state = (
             (curves.status, self.log_scale.value, self.smoothing.value),
             (curves.size, len(curves.evals), len(curves.events)),
         )
         urgent = state[:1] != self._drawn[:1]
         if (curves.size or curves.evals) and state != self._drawn and (urgent or time.monotonic() > self._due):
-            rest = paced(self._draw, share=0.02)
+            rest = paced(self._draw)
             self._due, self._drawn = time.monotonic() + (rest if self._drawn else 1), state  # type: ignore[assignment]
         return min(wait, 5) if curves.status in LIVE else None
 
@@ -143,7 +143,7 @@ class LivePlot(View):
             "Waiting for the first update…" if self._recorder or curves.events else "Loading the model and the data…"
         )
         self.facts.value = f"<div class='tk-facts'>{facts}</div>" if facts else soft(waiting * live)
-        self.alerts.value = _ending(curves.run) + "".join(map(alert, curves.warnings()))
+        self.alerts.value = ("" if live else _ending(curves.run)) + "".join(map(alert, curves.warnings()))
         said = [event for event in curves.events if "text" in event][-6:]
         self.notes.value = "".join((alert if event["kind"] == "warning" else soft)(event["text"]) for event in said)
         if curves.size:
@@ -167,6 +167,8 @@ class LivePlot(View):
     def log(self, loss: Any, **details: Any) -> None:
         """Record an update of your own loop, with its `step`, `lr`, `grad_norm` and `tokens` if you like."""
         self._own().log(loss, **details)
+        if self._curves is not None and not self._curves.size:  # the first picture need not wait for the next poll
+            self.watch()
 
     def log_eval(self, loss: Any, **metrics: Any) -> None:
         """Record an evaluation of your own loop."""
@@ -177,7 +179,7 @@ class LivePlot(View):
         if recorder := getattr(self, "_recorder", None):
             self._recorder = None
             recorder.close()
-            if hasattr(self._shown, "update") and self.run.history:
+            if hasattr(self._shown, "update") and self.run.latest:
                 self._shown.update(plot_run(self.run))
         super().close()
 
@@ -199,5 +201,5 @@ def show(run: Run) -> None:
     else:
         html = f"{STYLE}<div class='tk mathjax_ignore tex2jax_ignore'>{soft(repr(run))}{_ending(run)}</div>"
         display({"text/html": html, "text/plain": repr(run)}, raw=True)
-        if run.history and Progress.last != (run.folder, get_ipython().execution_count):  # not twice in one cell
+        if run.latest and Progress.last != (run.folder, get_ipython().execution_count):  # not twice in one cell
             display(plot_run(run))

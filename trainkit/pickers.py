@@ -19,7 +19,7 @@ from .config import Config
 from .curves import short
 from .hardware import KINDS, PRECISIONS, detect_hardware, matmul_speed
 from .optim import OPTIMIZERS, find_optimizer, list_optimizers, state_bytes
-from .plot import BLUE, Picture, styled
+from .picture import BLUE, Picture, styled
 from .schedule import SHAPES, make_schedule
 from trainkit.widgets import (
     Slot,

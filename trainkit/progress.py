@@ -27,7 +27,7 @@ def in_notebook() -> bool:
     return getattr(shell, "kernel", None) is not None
 
 
-def paced(draw: Callable[[], Any], least: float = 1.0, share: float = 0.02) -> float:
+def paced(draw: Callable[[], Any], least: float = 1.0, share: float = 0.015) -> float:
     """Call `draw`, and return the seconds to wait so that drawing takes at most `share` of the time."""
     started = time.monotonic()
     draw()
@@ -63,7 +63,7 @@ class Progress:
         """Write `loss.png` into a run's folder."""
         from trainkit.plot import plot_run
 
-        if (run := Run(folder)).history:
+        if (run := Run(folder)).latest:
             plot_run(run).savefig(run.folder / "loss.png")
 
     def _guarded(self, action: Callable[[], None]) -> None:
@@ -90,7 +90,7 @@ class Progress:
     def _update(self) -> None:
         self._say(self._news())
         wait = 0.5
-        if self._curves is None and self.run.history:
+        if self._curves is None and self.run.latest:
             self._curves = Curves(self.run)
             if self._notebook:
                 self._draw()  # the first picture also loads matplotlib, so its time says nothing about the next
@@ -133,7 +133,7 @@ class Progress:
     def _finish(self) -> None:
         self._due = math.inf
         self._say(self._news())
-        if not self.run.history:
+        if not self.run.latest:
             return
         curves = self._curves = self._curves or Curves(self.run)
         self._draw()

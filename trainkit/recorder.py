@@ -19,8 +19,9 @@ from .jobs import failure
 from .run import Run
 
 # %% ../nbs/19_recorder.ipynb #0bcef7df
-def _number(value: Any) -> float:
-    return float(value.detach() if hasattr(value, "detach") else value)
+def _number(value: Any) -> float | None:
+    number = float(value.item() if hasattr(value, "item") else value)
+    return number if math.isfinite(number) else None  # as the log stores it
 
 
 def _end(folder: Folder, held: ExitStack, status: str = "stopped", **details: Any) -> None:

@@ -85,6 +85,11 @@ class Run:
         return list(self._records.history.read())
 
     @property
+    def latest(self) -> dict[str, Any]:
+        """The last of `history`, read without the others; empty before the first update."""
+        return self._records.history.last()
+
+    @property
     def evals(self) -> list[dict[str, Any]]:
         """A dict per evaluation: step, loss and the task's metrics."""
         return list(self._records.evals.read())
@@ -139,14 +144,10 @@ class Run:
         return self._root.worker()
 
     def __repr__(self) -> str:
-        history, best = self._records.history.read(), self.best
-        parts = [
-            self.status,
-            f"step {history[-1]['step'] if history else 0}" + (f" of {self.steps}" if self.steps else ""),
-        ]
-        parts += [
-            f"best {name} {value:.4g}" for name, value in (best or {}).items() if name == (self.config.metric or "loss")
-        ]
+        parts = [self.status, f"step {self.latest.get('step', 0)}" + (f" of {self.steps}" if self.steps else "")]
+        if best := self.best:
+            metric = self.config.metric or "loss"
+            parts.append(f"best {metric} {best[metric]:.4g}")
         return f"Run({self.folder.name!r}: {', '.join(parts)})"
 
     # Steering.
@@ -358,7 +359,7 @@ class Runs(list):
 
         rows = []
         for run in self:
-            last, metric = (run.history or [{}])[-1], run.config.metric or "loss"
+            last, metric = run.latest, run.config.metric or "loss"
             rows.append(
                 [
                     run.folder.name,
