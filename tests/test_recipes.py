@@ -14,7 +14,7 @@ import transformers
 from sklearn.metrics import accuracy_score, f1_score
 from tiny import EXACT, ONE_SGD_STEP, animals, notes, same, saved, stop_at, transformer, untimed
 
-from trainkit import LoopedTransformer, classify, open_run, pretrain, self_train, train_looped
+from trainkit import LoopedTransformer, classify, fused, open_run, pretrain, self_train, train_looped
 
 
 @pytest.fixture(autouse=True)
@@ -108,6 +108,19 @@ def test_pretraining_resumes_exports_and_validates_on_the_end_of_the_text(tokeni
     logits = torch.cat([model(part[None]).logits[0] for part in end[:-1].split(16)])
     assert run.best["perplexity"] == pytest.approx(math.exp(F.cross_entropy(logits, end[1:]).item()), 1e-4)
     assert run.evaluate([TEXT])["loss"] > 0 and isinstance(run.generate("line", max_new_tokens=30), str)
+
+
+@pytest.mark.parametrize("extra", [{}, {"activation_checkpointing": True, "micro_batch_size": 3}])
+def test_pretraining_through_fused_layers_makes_the_plain_update(monkeypatch, extra):
+    calls, backward = [], fused._Block.backward
+    monkeypatch.setattr(fused._Block, "backward", lambda *given: calls.append(1) or backward(*given))
+    settings = SMALL | ONE_SGD_STEP | extra | {"layers": 2}
+    plain = pretrain(["to be, or not to be " * 40], 0, fast=False, **settings)
+    assert not calls
+    fast = pretrain(["to be, or not to be " * 40], 0, **settings)
+    assert calls and fast.history[0]["loss"] == pytest.approx(plain.history[0]["loss"], 1e-6)
+    same(fast.model, plain.model, 1e-5)
+    assert not fast.model.get_input_embeddings().sparse
 
 
 def test_pretraining_takes_an_endless_stream_a_module_and_never_a_stale_cache():

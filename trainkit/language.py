@@ -18,6 +18,7 @@ from torch import nn
 
 from .batches import IGNORE, collate_rows
 from .config import Config
+from .fused import fused_layers
 from .head import head_loss
 from .models import quiet, unwrapped
 from .modules import logits_of, mode, swapped
@@ -115,8 +116,14 @@ class Language(Recipe):
         with ExitStack() as undo:
             if self.fast:
                 undo.enter_context(packing(inner := unwrapped(model)))
+                table, head = inner.get_input_embeddings(), inner.get_output_embeddings()
+                if config.device == "cpu" and not config.shard:
+                    undo.enter_context(fused_layers(inner))
+                    if type(table) is nn.Embedding and table.weight is head.weight:
+                        # The rows that were used are added to the head's gradient, without a second table of zeros.
+                        undo.enter_context(swapped(table, "sparse", True))
                 if config.device == "cpu" and config.micro_batch_size == "auto":
-                    values = inner.config.num_hidden_layers * inner.get_output_embeddings().in_features
+                    values = inner.config.num_hidden_layers * head.in_features
                     undo.enter_context(swapped(self, "pass_tokens", max(PASS_TOKENS, PASS_VALUES // values)))
             yield
 
