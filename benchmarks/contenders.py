@@ -218,8 +218,8 @@ def validation_loss(job: Job, model: nn.Module) -> float:
     return sum(hub_loss(model, pad([row])).item() for row in job["valid"]) / len(job["valid"])
 
 
-def peak_memory() -> int:
-    if BEST.name != "cpu":
+def peak_memory(device: str = BEST.name) -> int:
+    if device != "cpu":
         return torch.accelerator.max_memory_allocated()
     if sys.platform == "linux":  # there, ru_maxrss starts at the parent's size
         return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024

@@ -6,12 +6,13 @@ DATA is a folder with the files listed in docs/benchmarks.md. Peaks are resident
 import argparse
 import multiprocessing
 import os
-import resource
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
+
+from contenders import peak_memory
 
 import trainkit
 
@@ -25,7 +26,7 @@ def apart(function: Callable, *arguments: Any) -> Any:
 def peak(recipe: str, arguments: tuple, settings: dict) -> tuple[int, float]:
     with tempfile.TemporaryDirectory() as out:
         seconds = getattr(trainkit, recipe)(*arguments, out=out, **settings).history[-1]["seconds"]
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024, seconds
+    return peak_memory("cpu"), seconds
 
 
 def predicted(arguments: tuple, settings: dict) -> tuple[int, float | None]:

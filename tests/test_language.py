@@ -279,3 +279,15 @@ def test_estimate_counts_what_a_run_then_holds(tokenizer):
     assert (full.gradients, full.optimizer, full.steps) == (size, 2 * size, 2) and full.seconds > 0
     assert small.optimizer < 0.3 * full.optimizer and adapted.optimizer < 0.05 * full.optimizer
     assert not Path("runs").exists()
+
+
+def test_estimate_plans_for_a_lighter_batch_that_runs_whole(tokenizer, monkeypatch):
+    monkeypatch.setattr("trainkit.language.PASS_VALUES", 0)
+    monkeypatch.setattr("trainkit.language.PASS_TOKENS", 50)
+    light, heavy = ([{"text": "a" * length}] * 2 for length in (22, 28))  # two heavy rows take a pass each
+
+    def activations(rows):
+        settings = EXACT | {"tokenizer": tokenizer, "valid": 0, "batch_size": 2, "shuffle": False}
+        return estimate(transformer(), rows, **settings).activations
+
+    assert activations(light + heavy) == activations(light) > activations(heavy)

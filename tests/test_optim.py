@@ -12,7 +12,7 @@ import pytest
 import torch
 from torch import nn
 
-from trainkit import optim
+from trainkit import optim, optim_table
 from trainkit.optim import (
     OPTIMIZERS,
     check_optimizer,
@@ -248,7 +248,7 @@ def test_paged_names_say_that_they_do_not_page():
 
 def test_listing_leaves_the_random_state_alone():
     optim._probe.cache_clear()
-    optim._fuses.cache_clear()
+    optim_table._fuses.cache_clear()
     before = torch.get_rng_state()
     table = list_optimizers("cpu").set_index("name").loc[NAMES]
     assert torch.equal(before, torch.get_rng_state())

@@ -18,14 +18,14 @@ ROOT = Path(__file__).parent.parent
 # Each layer's modules, and the libraries that first become available in it.
 LAYERS = [
     (
-        "hardware randomness kernels updates optim schedule config checkpoint batches "
+        "hardware randomness kernels updates optim_table optim schedule config checkpoint batches "
         "modules ranks task supervised runner loop",
         "",
     ),
     ("folder callbacks trackers control session jobs launch run starting training recorder", "filelock cloudpickle"),
     (
         "store formats data columns samples tokens models recipe dropout packing head fused language prompts "
-        "finetuning classification corpus pretraining self_training answers looped hops tuning estimates "
+        "finetuning labels classification corpus pretraining self_training answers looped hops tuning estimates "
         "hf_trainer demo",
         "transformers tokenizers datasets peft sklearn",
     ),

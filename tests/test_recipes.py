@@ -14,7 +14,7 @@ import transformers
 from sklearn.metrics import accuracy_score, f1_score
 from tiny import EXACT, ONE_SGD_STEP, animals, notes, same, saved, stop_at, transformer, untimed
 
-from trainkit import LoopedTransformer, classify, fused, open_run, pretrain, self_train, train_looped
+from trainkit import Callback, LoopedTransformer, classify, fused, open_run, pretrain, self_train, train_looped
 
 
 @pytest.fixture(autouse=True)
@@ -120,7 +120,15 @@ def test_pretraining_through_fused_layers_makes_the_plain_update(monkeypatch, ex
     fast = pretrain(["to be, or not to be " * 40], 0, **settings)
     assert calls and fast.history[0]["loss"] == pytest.approx(plain.history[0]["loss"], 1e-6)
     same(fast.model, plain.model, 1e-5)
-    assert not fast.model.get_input_embeddings().sparse
+
+
+def test_the_sparse_gradient_of_tied_embeddings_never_reaches_the_optimizer():
+    class Check(Callback):
+        def after_update(self, training, record):
+            assert training.optimizer.defaults["fused"] and not any(p.grad.is_sparse for p in training.parameters)
+
+    run = pretrain(["to be, or not to be " * 40], 0, callbacks=[Check()], micro_batch_size=3, **SMALL)
+    assert len(run.history) == 6 and "forward" not in vars(run.model.get_input_embeddings())
 
 
 def test_pretraining_takes_an_endless_stream_a_module_and_never_a_stale_cache():

@@ -23,89 +23,18 @@ from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 
 from . import samples
-from .columns import labelled_rows, report
+from .columns import report
 from .config import Config
 from .data import read_data, write_csv
 from .jobs import make_job
-from .models import from_pretrained, is_named, length_limit, load_tokenizer, quiet, unwrapped
+from .labels import head_config, label_order, read_labelled, tokenise
+from .models import is_named, length_limit, load_tokenizer, quiet, unwrapped
 from .modules import mode, swapped
 from .packing import check_close, check_packable, unpadded_encoder
 from .recipe import Recipe, read_as_told, with_validation
 from .run import Run
 from .starting import start
-from .store import Notes
 from .tokens import TokenRows
-
-# %% ../nbs/32_classification.ipynb #377a60ef
-def _read(data: Any, options: dict[str, Any], labelled: bool = True) -> Any:
-    rows, columns = read_data([data] if isinstance(data, tuple) else data), options["columns"]
-    if rows.column_names == ["text"]:  # a plain list of texts, whatever the training column was called
-        columns = columns | {"text": None}
-    rows = labelled_rows(rows, **columns, labelled=labelled)
-    if not len(rows):
-        raise ValueError(f"There are no rows to use. {report(rows)}")
-    if options.setdefault("pairs", "text_pair" in rows.column_names) != ("text_pair" in rows.column_names):
-        raise ValueError(
-            f"{Notes.of(rows).source}: the model takes {'text pairs' if options['pairs'] else 'single texts'}; "
-            "these rows differ."
-        )
-    return rows
-
-
-def _tokenise(rows: Any, tokenizer: Any, options: dict[str, Any], counts: Counter) -> TokenRows:
-    index = {str(label): number for number, label in enumerate(options["labels"])}
-    max_length = options["defaults"]["max_length"]
-
-    def encoded() -> Iterator[dict]:
-        for batch in rows.iter(1000):
-            tokens = tokenizer(
-                batch["text"],
-                batch.get("text_pair"),
-                truncation=True,
-                max_length=max_length,
-                return_attention_mask=False,
-            )
-            counts["truncated"] += sum(bool(encoding.overflowing) for encoding in tokens.encodings or ())
-            for number, source_row in enumerate(batch["row"]):
-                row = {name: values[number] or [tokenizer.pad_token_id] for name, values in tokens.items()}
-                if "label" in batch:
-                    label = batch["label"][number]
-                    if index and str(label) not in index:
-                        raise ValueError(
-                            f"{Notes.of(rows).place(source_row)}: "
-                            f"the label {label!r} does not occur in the training data."
-                        )
-                    row["labels"] = index[str(label)] if index else float(label)
-                yield row
-
-    return TokenRows.of(encoded())
-
-
-def _head(labels: list, tokenizer: Any) -> dict[str, Any]:
-    """What a transformers config says of the classifier's head."""
-    names = list(map(str, labels)) or ["value"]
-    problem = "single_label_classification" if labels else "regression"
-    return {
-        "id2label": dict(enumerate(names)),
-        "label2id": {name: number for number, name in enumerate(names)},
-        "problem_type": problem,
-        "pad_token_id": tokenizer.pad_token_id,
-    }
-
-
-def _labels(train: Any, model: Any) -> list:
-    """The training labels; in the model's own order if it knows these very ones. Regression has none."""
-    if train.features["label"].dtype == "float64":
-        return []
-    labels = sorted(
-        set(train["label"][:]),
-        key=lambda label: (0, int(label), str(label)) if str(label).isdecimal() else (1, 0, str(label)),
-    )
-    if len(labels) < 2:
-        raise ValueError(f"Every training row has the label {labels[0]!r}. Is label= the right column?")
-    known = getattr(from_pretrained("AutoConfig", model) if is_named(model) else model.config, "id2label", None) or {}
-    order = [known[number] for number in sorted(known)]
-    return sorted(labels, key=lambda label: order.index(str(label))) if {*map(str, labels)} == {*order} else labels
 
 # %% ../nbs/32_classification.ipynb #cba305c5
 class Classify(Recipe):
@@ -118,7 +47,7 @@ class Classify(Recipe):
         self, config: Config, model: Any, tokenizer: Any, train: Any, valid: Any, options: dict[str, Any]
     ) -> None:
         self.labels = options["labels"]
-        self.head = _head(self.labels, tokenizer)
+        self.head = head_config(self.labels, tokenizer)
         outputs = len(self.head["id2label"])
         if not is_named(model) and (
             "ForSequenceClassification" not in type(unwrapped(model)).__name__
@@ -149,14 +78,14 @@ class Classify(Recipe):
     ) -> Self:
         columns = {"text": text, "label": label, "regression": regression, "decimal": decimal}
         options: dict[str, Any] = {"columns": columns}
-        rows = _read(samples.labelled() if data is None else data, options)
+        rows = read_labelled(samples.labelled() if data is None else data, options)
         columns["regression"] = regression = rows.features["label"].dtype == "float64"
         train, valid = with_validation(
-            rows, valid, lambda data: _read(data, options), config.seed, 1000, None if regression else "label"
+            rows, valid, lambda data: read_labelled(data, options), config.seed, 1000, None if regression else "label"
         )
         tokenizer = load_tokenizer(model, tokenizer)
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-        options["labels"] = _labels(train, model)
+        options["labels"] = label_order(train, model)
         options["defaults"] = {
             "epochs": 3,
             "batch_size": 16,
@@ -166,7 +95,7 @@ class Classify(Recipe):
             "max_length": length_limit(model, tokenizer, config.max_length, 512),
         }
         counts: Counter = Counter()
-        tokens = [None if part is None else _tokenise(part, tokenizer, options, counts) for part in (train, valid)]
+        tokens = [None if part is None else tokenise(part, tokenizer, options, counts) for part in (train, valid)]
         task = cls(config, model, tokenizer, tokens[0], tokens[1], options)
         task.valid_rows, task.functions = valid, {"metrics": metrics}
         task.notes.insert(0, report(train, valid, **counts))
@@ -206,12 +135,12 @@ class Classify(Recipe):
             yield
 
     def rows(self, data: Any) -> TokenRows:
-        return _tokenise(_read(data, self.options), self.tokenizer, self.options, Counter())
+        return tokenise(read_labelled(data, self.options), self.tokenizer, self.options, Counter())
 
     def unlabelled(self, data: Any) -> tuple[Any, TokenRows]:
         """Rows that need no label, as texts and as tokens."""
-        rows = _read(data, self.options, labelled=False)
-        return rows, _tokenise(rows, self.tokenizer, self.options, Counter())
+        rows = read_labelled(data, self.options, labelled=False)
+        return rows, tokenise(rows, self.tokenizer, self.options, Counter())
 
     def collate(self, rows: list) -> Any:
         lengths = [len(row["input_ids"]) for row in rows]
@@ -283,9 +212,9 @@ class Classify(Recipe):
         return table.assign(label=[self.labels[number] for number in best], confidence=confidence.tolist())
 
     def _judged(self, data: Any, outputs: Callable) -> pd.DataFrame:
-        if (rows := self.valid_rows if data is None else _read(data, self.options)) is None:
+        if (rows := self.valid_rows if data is None else read_labelled(data, self.options)) is None:
             raise ValueError("This run has no validation data: pass some labelled rows.")
-        tokens = _tokenise(rows, self.tokenizer, self.options, Counter())
+        tokens = tokenise(rows, self.tokenizer, self.options, Counter())
         true = [self.labels[number] for number in tokens.values["labels"]] if self.labels else tokens.values["labels"]
         return (
             self._table(rows, tokens, outputs)

@@ -75,7 +75,7 @@ class Curves:
     """A run's records, with the history as arrays. `refresh` converts only the steps that are new."""
 
     def __init__(self, run: Run) -> None:
-        self.run, self.size = run, 0
+        self.run, self.size, self._batch_size = run, 0, 0
         self._table, self._last = np.empty((len(COLUMNS), 0)), None
         self.refresh()
 
@@ -86,6 +86,8 @@ class Curves:
         self.evals, self.events, self.best = self.run.evals, self.run.events, self.run.best
         if self.size > len(history) or self.size and history[self.size - 1] is not self._last:
             self.size = 0  # a resume or a new round has replaced the history
+        if history and not self.size:
+            self._batch_size = self.run.config.batch_size or 0
         if len(history) > self._table.shape[1]:
             kept, self._table = self._table[:, : self.size], np.empty((len(COLUMNS), 2 * len(history)))
             self._table[:, : self.size] = kept
@@ -108,11 +110,12 @@ class Curves:
         return kept
 
     def throughput(self) -> tuple[np.ndarray, np.ndarray, str]:
-        """Steps, the speed up to each, and its unit: tokens/s, or steps/s for data without tokens."""
+        """Steps, the speed up to each, and its unit: tokens/s, rows/s for data without tokens, or else steps/s."""
         ends = np.unique(np.linspace(0, self.size - 1, 60).astype(int)) if self.size else np.arange(0)
-        steps, unit = self["step"][ends], "tokens/s" if self["tokens"].any() else "steps/s"
+        steps, most = self["step"][ends], self["tokens"].max(initial=0)
+        unit = "steps/s" if not most else "tokens/s" if most > self._batch_size else "rows/s"
         work = np.diff(steps)
-        if unit == "tokens/s" and len(work):
+        if most and len(work):
             work = np.add.reduceat(self["tokens"], ends[:-1] + 1)
         return steps[1:], work / np.maximum(np.diff(self["seconds"][ends]), 1e-9), unit
 

@@ -24,7 +24,7 @@ aten = torch.ops.aten
 
 def _expand(x: Tensor, weights: Any, epsilon: float) -> tuple[Tensor, list[Tensor]]:
     """The normalised and expanded `x`, still without its bias, and what `_back` needs."""
-    normal, mean, scale = torch.native_layer_norm(x, x.shape[1:], *weights[:2], epsilon)
+    normal, mean, scale = aten.native_layer_norm(x, x.shape[1:], *weights[:2], epsilon)
     return normal @ weights[2], [x, normal, mean, scale]
 
 
@@ -144,7 +144,7 @@ def _twin(module: Any) -> tuple[Callable, int, list[nn.Module]] | None:
 
 def _needed(part: nn.Module) -> bool:
     hooked = part._forward_hooks or part._forward_pre_hooks or part._backward_hooks or part._backward_pre_hooks
-    return bool(hooked or part.training and getattr(part, "p", 0))
+    return bool(hooked) or isinstance(part, nn.Dropout) and part.training and part.p > 0
 
 
 def _forward(fused: Callable, plain: Callable, skipped: list[nn.Module], *inputs: Any, **options: Any) -> Any:

@@ -9,6 +9,7 @@ __all__ = ['PASS_TOKENS', 'PASS_VALUES', 'pack', 'target_states', 'why_not_fast'
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -121,7 +122,8 @@ class Language(Recipe):
                     undo.enter_context(fused_layers(inner))
                     if type(table) is nn.Embedding and table.weight is head.weight:
                         # The rows that were used are added to the head's gradient, without a second table of zeros.
-                        undo.enter_context(swapped(table, "sparse", True))
+                        look_up = partial(F.embedding, weight=table.weight, padding_idx=table.padding_idx, sparse=True)
+                        undo.enter_context(swapped(table, "forward", look_up))
                 if config.device == "cpu" and config.micro_batch_size == "auto":
                     values = inner.config.num_hidden_layers * head.in_features
                     undo.enter_context(swapped(self, "pass_tokens", max(PASS_TOKENS, PASS_VALUES // values)))

@@ -8,6 +8,7 @@ __all__ = ['select', 'SelfTrain', 'self_train']
 # %% ../nbs/35_self_training.ipynb #79e85dc6
 import math
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -41,6 +42,11 @@ def select(labels: np.ndarray, confidence: np.ndarray, threshold: float | None, 
     return np.sort(np.lexsort((-confidence, place))[: round((top or 1) * len(labels))])
 
 # %% ../nbs/35_self_training.ipynb #1f1f4132
+def _best_weights(root: Folder, name: str) -> dict:
+    folder = Folder(root.path / f"round-{name}")
+    return folder.load(folder.best_first(), ["model"])["model"]
+
+
 class SelfTrain(Classify):
     """Rounds of classification. Inside a round, `train` is the labelled rows and that round's guesses."""
 
@@ -81,43 +87,19 @@ class SelfTrain(Classify):
         ranks, plan, labelled, pool = control.ranks, self.options["plan"], self.train, self.pool
         ranks.first(lambda: self._begin(job, root))
         rounds, self.pool = ranks.first(lambda: root.info.get("rounds", [])), None
-
-        def stage(name: str, rows: TokenRows, weights: dict, config: Config) -> tuple[Folder, bool]:
-            folder, self.train = Folder(root.path / f"round-{name}"), rows
-            load_weights(self.model, weights, self.only_trainable)
-            batches = math.ceil(len(rows) / (config.batch_size or self.defaults["batch_size"]))
-            self.defaults["epochs"] = 3 if name.endswith("finish") else min(max(3, math.ceil(600 / batches)), 40)
-            folder.path.mkdir(exist_ok=True)
-            ranks.first(lambda: root.describe(round=name))
-            try:
-                status, _ = Session(self, config, folder, control, job.callbacks, job.optimizer).run()
-            finally:
-                for log in folder.logs:
-                    log.close()
-            ranks.first(lambda: folder.set_status(status))
-            self.notes = []
-            return folder, status == "stopped"
-
-        def best_weights(name: str) -> dict:
-            folder = Folder(root.path / f"round-{name}")
-            return folder.load(folder.best_first(), ["model"])["model"]
-
+        stage = partial(self._stage, job, root, control)
         config = ranks.first(lambda: Folder(root.path / "round-0").info.get("config", {}))
         while not (reason := self._why_stop(rounds, config, job.config.min_delta)):
             name, rows = str(len(rounds)), labelled
             if ranks.first(Folder(root.path / f"round-{name}").checkpoints):  # go on with the guesses it began with
                 rows = TokenRows.load(root.path / f"round-{name}/recipe/train")
             elif rounds:
-                guesses = ranks.first(lambda: self._guess(best_weights(rounds[-1]["folder"]), pool, job.config))
+                guesses = ranks.first(lambda: self._guess(_best_weights(root, rounds[-1]["folder"]), pool, job.config))
                 if not guesses:
                     reason = f"no unlabelled row reached a confidence of {plan['threshold']}"
                     break
-                rows = TokenRows.of(
-                    [
-                        *(labelled[index] for index in range(len(labelled))),
-                        *(pool[index] | {"labels": label} for index, label in guesses),
-                    ]
-                )
+                known = [labelled[index] for index in range(len(labelled))]
+                rows = TokenRows.of(known + [pool[index] | {"labels": label} for index, label in guesses])
             self.notes.append(
                 f"Round {name}: {len(labelled):,} labelled and {len(rows) - len(labelled):,} model-labelled rows."
             )
@@ -125,7 +107,7 @@ class SelfTrain(Classify):
                 name, rows, read_checkpoint(root.path / "recipe/start.safetensors")["model"], job.config
             )
             if rounds and plan["finish"] and not stopped:
-                weights, name = best_weights(name), f"{name}-finish"
+                weights, name = _best_weights(root, name), f"{name}-finish"
                 folder, stopped = stage(name, labelled, weights, replace(job.config, steps=None, epochs=None))
             if stopped:
                 return "stopped", "interrupted" if control.interrupted else "asked to stop"
@@ -136,6 +118,25 @@ class SelfTrain(Classify):
         winner = ranked(rounds, config["metric"], config["direction"])[0]
         ranks.first(lambda: root.describe(round=winner["folder"]))
         return "finished", f"round {winner['round']} was the best; {reason}"
+
+    def _stage(
+        self, job: Job, root: Folder, control: Control, name: str, rows: TokenRows, weights: dict, config: Config
+    ) -> tuple[Folder, bool]:
+        """Train on `rows` from `weights`, in a folder of its own. Returns that, and whether the run was stopped."""
+        folder, self.train = Folder(root.path / f"round-{name}"), rows
+        load_weights(self.model, weights, self.only_trainable)
+        batches = math.ceil(len(rows) / (config.batch_size or self.defaults["batch_size"]))
+        self.defaults["epochs"] = 3 if name.endswith("finish") else min(max(3, math.ceil(600 / batches)), 40)
+        folder.path.mkdir(exist_ok=True)
+        control.ranks.first(lambda: root.describe(round=name))
+        try:
+            status, _ = Session(self, config, folder, control, job.callbacks, job.optimizer).run()
+        finally:
+            for log in folder.logs:
+                log.close()
+        control.ranks.first(lambda: folder.set_status(status))
+        self.notes = []
+        return folder, status == "stopped"
 
     def _begin(self, job: Job, root: Folder) -> None:
         identity = self.identity() | {
