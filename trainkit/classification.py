@@ -34,6 +34,7 @@ from .packing import check_close, check_packable, unpadded_encoder
 from .recipe import Recipe, read_as_told, with_validation
 from .run import Run
 from .starting import start
+from .tables import kept_gradient
 from .tokens import TokenRows
 
 # %% ../nbs/32_classification.ipynb #cba305c5
@@ -132,6 +133,8 @@ class Classify(Recipe):
             if self.fast:
                 undo.enter_context(quiet())  # transformers would warn of padding without a mask
                 undo.enter_context(unpadded_encoder(unwrapped(model)))
+                if config.device == "cpu" and not config.shard:
+                    undo.enter_context(kept_gradient(unwrapped(model).get_input_embeddings()))
             yield
 
     def rows(self, data: Any) -> TokenRows:

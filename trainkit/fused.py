@@ -25,54 +25,65 @@ aten = torch.ops.aten
 def _expand(x: Tensor, weights: Any, epsilon: float) -> tuple[Tensor, list[Tensor]]:
     """The normalised and expanded `x`, still without its bias, and what `_back` needs."""
     normal, mean, scale = aten.native_layer_norm(x, x.shape[1:], *weights[:2], epsilon)
+    normal = normal.to(weights[2].dtype)
     return normal @ weights[2], [x, normal, mean, scale]
 
 
-def _back(above: Tensor, expanded: Tensor, mixed: Tensor, kept: Any, weights: Any) -> tuple[Tensor, list[Tensor]]:
-    """The gradients of a half's input and weights, from those of its output and of its expansion."""
+def _project(x: Tensor, mixed: Tensor, weights: Any) -> Tensor:
+    x = x + weights[5]
+    return x.addmm_(mixed, weights[4]) if x.dtype == mixed.dtype else x.add_(mixed @ weights[4])
+
+
+def _back(
+    above: Tensor, cast: Tensor, expanded: Tensor, mixed: Tensor, kept: Any, weights: Any
+) -> tuple[Tensor, list[Tensor]]:
+    """The gradients of a half's input and weights, from those of its output (also as `cast`) and its expansion."""
     x, normal, mean, scale = kept
     below, *norm = aten.native_layer_norm_backward(
-        expanded @ weights[2].T, x, x.shape[1:], mean, scale, *weights[:2], [True] * 3
+        (expanded @ weights[2].T).to(x.dtype), x, x.shape[1:], mean, scale, *weights[:2], [True] * 3
     )
-    return below.add_(above), [*norm, normal.T @ expanded, expanded.sum(0), mixed.T @ above, above.sum(0)]
+    return below.add_(above), [*norm, normal.T @ expanded, expanded.sum(0), mixed.T @ cast, above.sum(0)]
 
 
 class _Block(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, shape: tuple[int, int, int], scale: float, epsilon: float, *w: Tensor) -> Tensor:
         rows, length, heads = shape
+        if torch.is_autocast_enabled("cpu"):  # the norms and the residual stream stay in fp32
+            w = tuple(t.to(torch.get_autocast_dtype("cpu")) if i % 6 in (2, 3, 4) else t for i, t in enumerate(w))
         parts, first = _expand(x, w, epsilon)
         parts = parts.view(rows, length, 3, heads, -1).permute(2, 0, 3, 1, 4)
-        parts = torch.add(parts, w[3].view(3, 1, heads, 1, -1), out=x.new_empty(parts.shape))
+        parts = torch.add(parts, w[3].view(3, 1, heads, 1, -1), out=parts.new_empty(parts.shape))
         query, key, value = parts.flatten(1, 2)
-        future = x.new_full((length, length), -torch.inf).triu_(1)
+        future = parts.new_full((length, length), -torch.inf).triu_(1)
         shares = torch.baddbmm(future, query, key.mT, alpha=scale).softmax(2)
         attended = shares.bmm(value).view(rows, heads, length, -1).transpose(1, 2).reshape(x.shape)
-        x = (x + w[5]).addmm_(attended, w[4])
+        x = _project(x, attended, w)
 
         wide, second = _expand(x, w[6:], epsilon)
         active = F.gelu(wide.add_(w[9]))
         ctx.save_for_backward(parts, shares, attended, wide, active, *first, *second, *w)
         ctx.scale = scale
-        return (x + w[11]).addmm_(active, w[10])
+        return _project(x, active, w[6:])
 
     @staticmethod
     def backward(ctx: Any, above: Tensor) -> tuple:
         parts, shares, attended, wide, active, *rest = ctx.saved_tensors
         first, second, w = rest[:4], rest[4:8], rest[8:]
-        d_wide = above @ w[10].T
+        d_wide = (cast := above.to(wide.dtype)) @ w[10].T
         aten.gelu_backward.grad_input(d_wide, wide, grad_input=d_wide)
-        above, d_second = _back(above, d_wide, active, second, w[6:])
+        above, d_second = _back(above, cast, d_wide, active, second, w[6:])
 
         _, rows, heads, length, _ = parts.shape
         (query, key, value), d_parts = parts.flatten(1, 2), torch.empty_like(parts)
         d_query, d_key, d_value = d_parts.flatten(1, 2)
-        d_attended = (above @ w[4].T).view(rows, length, heads, -1).transpose(1, 2).flatten(0, 1)
+        cast = above.to(wide.dtype)
+        d_attended = (cast @ w[4].T).view(rows, length, heads, -1).transpose(1, 2).flatten(0, 1)
         d_scores = aten._softmax_backward_data(d_attended.bmm(value.mT), shares, 2, shares.dtype)
         d_query.baddbmm_(d_scores, key, beta=0, alpha=ctx.scale)
         d_key.baddbmm_(d_scores.mT, query, beta=0, alpha=ctx.scale)
         d_value.baddbmm_(shares.mT, d_attended, beta=0)
-        below, d_first = _back(above, d_parts.permute(1, 3, 0, 2, 4).reshape(len(above), -1), attended, first, w)
+        below, d_first = _back(above, cast, d_parts.permute(1, 3, 0, 2, 4).reshape(len(above), -1), attended, first, w)
         return below, None, None, None, *d_first, *d_second
 
 
@@ -81,7 +92,7 @@ LONGEST = 128  # longer rows take the plain way, which never holds all their att
 
 def _block(block: Any, x: Tensor, cache: Any = None, mask: Any = None, *_: Any, **__: Any) -> Tensor | None:
     groups = mask.rows.groups if hasattr(mask, "rows") else []
-    if len(groups) != 1 or groups[0][1] > LONGEST or torch.is_autocast_enabled("cpu"):
+    if len(groups) != 1 or groups[0][1] > LONGEST:
         return None
     shape = *groups[0], block.attn.num_heads
     return _Block.apply(x.squeeze(0), shape, block.attn.scaling, block.ln_1.eps, *block.parameters())[None]
@@ -92,11 +103,13 @@ class _Norm(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         scale = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(len(weight)).add_(epsilon).rsqrt_()
         ctx.save_for_backward(x, weight, scale)
-        return (x * scale).mul_(weight)
+        output = (x * scale).mul_(weight)  # cast once here, or each layer that reads it would keep its own copy
+        return output.to(torch.get_autocast_dtype("cpu")) if torch.is_autocast_enabled("cpu") else output
 
     @staticmethod
     def backward(ctx: Any, above: Tensor) -> tuple:
         x, weight, scale = ctx.saved_tensors
+        above = above.to(x.dtype)
         below, d_weight, _ = aten.native_layer_norm_backward(
             above, x, weight.shape, torch.zeros_like(scale), scale, weight, None, [True, True, False]
         )

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['PRECISIONS', 'KINDS', 'Device', 'Hardware', 'usable_cores', 'host_memory', 'detect_hardware', 'find_device',
-           'pick_device', 'autocast', 'used_memory', 'keeping_memory', 'matmul_speed']
+           'pick_device', 'autocast', 'used_memory', 'limit_kernel_cache', 'keeping_memory', 'matmul_speed']
 
 # %% ../nbs/00_hardware.ipynb #4a5503ab
 import ctypes
@@ -163,6 +163,15 @@ def used_memory(device: str) -> int:
     if device == "cpu":
         return psutil.Process().memory_info().rss
     return torch.mps.driver_allocated_memory() if device == "mps" else torch.accelerator.memory_reserved(device)
+
+
+def limit_kernel_cache() -> None:
+    """Have oneDNN keep 128 kernels instead of 1,024. It reads these settings once, when it is first used.
+
+    It compiles a kernel of about half a megabyte for each new shape, and batches of text keep bringing new shapes.
+    """
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # its own cache, and torch's on top of it
+        os.environ.setdefault(name, "128")
 
 
 @contextmanager

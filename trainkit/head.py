@@ -12,62 +12,91 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .tables import is_plain
+
 # %% ../nbs/28_head.ipynb #28cea0d0
 CHUNK_BYTES = {"cpu": 2**26, "other": 2**29}  # of logits held at a time
-TILE_VALUES = {"cpu": 2**18, "other": 2**26}  # of those in fp32 at a time: on a CPU, what stays in the cache
+TILE_VALUES = {"cpu": 2**20, "other": 2**26}  # of logits or weights cast at a time: on a CPU, what stays in the cache
 
 
-def _to_gradient(logits: Tensor, targets: Tensor, wanted: bool) -> Tensor:
-    """The summed loss, in fp32, of logits with a column per position. If `wanted`, they become their gradient."""
-    tiles = logits.split(math.ceil(TILE_VALUES["cpu" if logits.is_cpu else "other"] / len(targets)))
-    normalisers = torch.stack([tile.float().logsumexp(0) for tile in tiles]).logsumexp(0)
-    scores = logits.gather(0, targets[None]) - normalisers
+def _tiles(weight: Tensor, positions: int) -> list[slice]:
+    rows = math.ceil(TILE_VALUES["cpu" if weight.is_cpu else "other"] / max(positions, weight.shape[1]) / 64) * 64
+    return [slice(start, start + rows) for start in range(0, len(weight), rows)]
+
+
+def _loss(inputs: Tensor, weight: Tensor, bias: Any, targets: Tensor, logits: Tensor, wanted: bool) -> Tensor:
+    """The summed loss, in fp32. If `wanted`, `logits` is left holding the logits' gradient, a column per position."""
+    tiles, tops, sums, scores = _tiles(weight, len(inputs)), [], [], inputs.new_zeros(len(inputs), dtype=torch.float32)
+    for rows in tiles:
+        tile = torch.mm(weight[rows].to(inputs.dtype), inputs.T, out=logits[rows]).float()
+        if bias is not None:
+            tile += bias[rows, None]
+        places = targets - rows.start  # the last tile that starts at or before a target is the one that holds it
+        scores = tile.gather(0, places.clamp(0, len(tile) - 1)[None])[0].where(places >= 0, scores)
+        tops.append(tile.amax(0).clamp_(min=-1e30))
+        sums.append(tile.sub_(tops[-1]).exp_().sum(0))
+        if wanted:
+            logits[rows] = tile
+    normalisers = (torch.stack(tops) + torch.stack(sums).log()).logsumexp(0)
+    scores -= normalisers
     if wanted:
-        for tile in tiles:
-            torch.exp(tile - normalisers, out=tile)
-        logits.scatter_(0, targets[None], scores.expm1().to(logits.dtype))
+        for rows, top in zip(tiles, tops):
+            logits[rows].mul_((top - normalisers).exp_().to(logits.dtype))
+        logits.scatter_(0, targets[None], scores.expm1().to(logits.dtype)[None])
     return -scores.sum()
+
+
+def _add_weight_gradient(total: Tensor, d_logits: Tensor, inputs: Tensor, scale: float = 1.0) -> None:
+    if total.dtype == inputs.dtype:
+        total.addmm_(d_logits, inputs, alpha=scale)
+        return
+    inputs = inputs / 64  # so that a sum over many positions stays within fp16
+    for rows in _tiles(total, len(inputs)):
+        total[rows].add_(d_logits[rows] @ inputs, alpha=64 * scale)
 
 
 class _HeadLoss(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Any, targets: Tensor, dtype: Any, training: bool
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Any, targets: Tensor, dtype: Any, training: bool, direct: bool
     ) -> Tensor:
-        wants = [training and wanted for wanted in ctx.needs_input_grad[:3]]
-        gradients: list = [torch.empty_like(t) if wanted else None for t, wanted in zip((hidden, weight, bias), wants)]
-        inputs, matrix = hidden.to(dtype), weight.to(dtype)
-        chunks = math.ceil(
-            len(hidden) * len(weight) * matrix.element_size() / CHUNK_BYTES["cpu" if hidden.is_cpu else "other"]
-        )
-        size = math.ceil(len(hidden) / chunks)
+        inputs, wants = hidden.to(dtype), [training and wanted for wanted in ctx.needs_input_grad[:3]]
+        limit = CHUNK_BYTES["cpu" if hidden.is_cpu else "other"]
+        size = math.ceil(len(hidden) / math.ceil(len(hidden) * len(weight) * inputs.element_size() / limit))
+        direct = direct and wants[1] and size == len(hidden)
+        d_hidden = torch.zeros_like(hidden, dtype=torch.float32) if wants[0] else None
+        d_weight = torch.zeros_like(weight) if wants[1] and not direct else None
+        d_bias = torch.zeros_like(bias) if wants[2] else None
         buffer, total = inputs.new_empty(len(weight) * size), hidden.new_zeros((), dtype=torch.float32)
         for start in range(0, len(hidden), size):
             part = inputs[start : start + size]
-            logits = torch.mm(matrix, part.T, out=buffer[: len(weight) * len(part)].view(-1, len(part)))
-            if bias is not None:
-                logits += bias[:, None]
-            total += _to_gradient(logits, targets[start : start + size], any(wants))
-            if wants[0]:
-                gradients[0][start : start + size] = logits.T @ matrix
-            if wants[1] and dtype == weight.dtype:
-                gradients[1].addmm_(logits, part, beta=bool(start))
-            elif wants[1]:  # scaled down, so that a sum over many positions stays within fp16
-                (gradients[1] if start else gradients[1].zero_()).add_(logits @ (part / 64), alpha=64)
-            if wants[2]:
-                (gradients[2] if start else gradients[2].zero_()).add_(logits.sum(1, dtype=torch.float32))
-        ctx.gradients = gradients
+            d_logits = buffer[: len(weight) * len(part)].view(-1, len(part))
+            total += _loss(part, weight, bias, targets[start : start + size], d_logits, any(wants))
+            if d_hidden is not None:
+                for rows in _tiles(weight, len(part)):
+                    d_hidden[start : start + size].add_(d_logits[rows].T @ weight[rows].to(dtype))
+            if d_weight is not None:
+                _add_weight_gradient(d_weight, d_logits, part)
+            if d_bias is not None:
+                d_bias += d_logits.sum(1, dtype=torch.float32)
+        ctx.gradients, ctx.direct = (d_hidden, d_weight, d_bias), (weight.grad, d_logits, inputs) if direct else None
         return total
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple:
-        gradients, ctx.gradients = ctx.gradients, None
-        return *(None if gradient is None else gradient.mul_(scale) for gradient in gradients), None, None, None
+        if ctx.direct:
+            _add_weight_gradient(*ctx.direct, scale=float(scale))  # type: ignore[misc]
+        gradients, ctx.gradients, ctx.direct = ctx.gradients, None, None
+        return *(None if gradient is None else gradient.mul_(scale) for gradient in gradients), *[None] * 4
 
 
-def head_loss(hidden: Tensor, head: nn.Linear, targets: Tensor) -> Tensor:
-    """`cross_entropy(head(hidden), targets, reduction="sum")`, for hidden states of shape (targets, width)."""
-    device = hidden.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else head.weight.dtype
+def head_loss(hidden: Tensor, head: nn.Linear, targets: Tensor, in_place: bool = False) -> Tensor:
+    """`cross_entropy(head(hidden), targets, reduction="sum")`, for hidden states of shape (targets, width).
+
+    With `in_place`, the backward pass may add straight to a `head.weight.grad` that is already there.
+    """
+    device, weight = hidden.device.type, head.weight
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+    direct = in_place and is_plain(weight) and weight.grad is not None
     with torch.autocast(device, enabled=False):
-        return _HeadLoss.apply(hidden, head.weight, head.bias, targets, dtype, torch.is_grad_enabled())
+        return _HeadLoss.apply(hidden, weight, head.bias, targets, dtype, torch.is_grad_enabled(), direct)

@@ -9,7 +9,6 @@ __all__ = ['PASS_TOKENS', 'PASS_VALUES', 'pack', 'target_states', 'why_not_fast'
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -25,6 +24,7 @@ from .models import quiet, unwrapped
 from .modules import logits_of, mode, swapped
 from .packing import Layout, check_close, check_packable, packing
 from .recipe import Recipe
+from .tables import kept_gradient
 from .tokens import TokenRows
 
 # %% ../nbs/29_language.ipynb #f81dd5f1
@@ -104,6 +104,7 @@ class Language(Recipe):
     """Next-token prediction."""
 
     pass_tokens: int | None = None  # about the most in one micro-batch
+    in_place = False  # whether the head may add straight to its gradient
 
     def __init__(self, config: Config, *parts: Any) -> None:
         super().__init__(config, *parts)
@@ -117,15 +118,12 @@ class Language(Recipe):
         with ExitStack() as undo:
             if self.fast:
                 undo.enter_context(packing(inner := unwrapped(model)))
-                table, head = inner.get_input_embeddings(), inner.get_output_embeddings()
                 if config.device == "cpu" and not config.shard:
                     undo.enter_context(fused_layers(inner))
-                    if type(table) is nn.Embedding and table.weight is head.weight:
-                        # The rows that were used are added to the head's gradient, without a second table of zeros.
-                        look_up = partial(F.embedding, weight=table.weight, padding_idx=table.padding_idx, sparse=True)
-                        undo.enter_context(swapped(table, "forward", look_up))
+                    undo.enter_context(kept_gradient(inner.get_input_embeddings()))
+                    undo.enter_context(swapped(self, "in_place", True))
                 if config.device == "cpu" and config.micro_batch_size == "auto":
-                    values = inner.config.num_hidden_layers * head.in_features
+                    values = inner.config.num_hidden_layers * inner.get_output_embeddings().in_features
                     undo.enter_context(swapped(self, "pass_tokens", max(PASS_TOKENS, PASS_VALUES // values)))
             yield
 
@@ -142,7 +140,7 @@ class Language(Recipe):
         if self.fast:
             inner, targets = unwrapped(model), batch["targets"]
             hidden = target_states(inner, batch, Layout(batch["lengths"], targets.device))
-            return head_loss(hidden, inner.get_output_embeddings(), targets), len(targets)
+            return head_loss(hidden, inner.get_output_embeddings(), targets, self.in_place), len(targets)
         labels = batch["labels"].flatten()
         logits, count = logits_of(model, batch["input_ids"], batch.get("attention_mask")), int((labels != IGNORE).sum())
         return F.cross_entropy(logits.flatten(0, 1).float(), labels, reduction="sum"), count

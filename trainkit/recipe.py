@@ -20,7 +20,7 @@ from .checkpoint import checksum, flush
 from .columns import hold_out
 from .config import Config
 from .data import read_data
-from .hardware import find_device
+from .hardware import find_device, limit_kernel_cache
 from .models import add_lora, export_model, from_pretrained, is_named, load_model, quiet, unwrapped
 from .task import Task
 from .tokens import TokenRows
@@ -73,6 +73,8 @@ class Recipe(Task):
         head: dict | None = None,
     ) -> None:
         self.source, self.options, self.tokenizer, notes = model, options, tokenizer, []
+        if config.fast:
+            limit_kernel_cache()
         if is_named(model):
             model, missing = load_model(self.kind, model, config, **head or {})
             options.setdefault("weights", checksum(model.get_input_embeddings().weight[:64].bfloat16()))
