@@ -9,6 +9,7 @@ import sys
 import zipfile
 from pathlib import Path
 
+import ipywidgets
 import pytest
 from tiny import animals, mlp, pairs, points, saved, transformer
 
@@ -101,3 +102,4 @@ def test_the_examples_in_the_manual_run(page, tokenizer):
             exec(compile(block, page.name, "exec"), names)
     finally:
         trainkit.optim.OPTIMIZERS.pop("nadam", None)
+        ipywidgets.Widget.close_all()  # an example's open plot would go on polling during later tests
