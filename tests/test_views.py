@@ -173,6 +173,30 @@ def test_a_poller_ends_with_its_view_or_its_run():
     assert "finished" in plot.title.value
 
 
+@pytest.mark.parametrize("source", ["python", "browser"])
+def test_a_choice_made_while_the_survey_lands_is_kept(source):
+    picker = OptimizerPicker()
+    picker.reasons.wait()
+    index = [name for _, name in picker.name.options].index("sgd")
+    ways = {
+        "python": lambda: setattr(picker.name, "value", "sgd"),
+        "browser": lambda: picker.name.set_state({"index": index}),
+    }
+    user = threading.Thread(target=ways[source])
+
+    def choose_midway(change):
+        if change.new is None:
+            user.start()
+            user.join(0.3)
+
+    picker.name.observe(choose_midway, "value")
+    picker.survey()
+    picker.reasons.wait()
+    user.join()
+    assert picker.name.value == picker.value["optimizer"] == "sgd" and "momentum" in picker.hyper
+    picker.close()
+
+
 def test_the_pickers_follow_the_device(monkeypatch):
     cpu = detect_hardware().devices[-1]
     gpu = replace(cpu, name="cuda:0", precision="bf16", native=("fp32", "bf16", "fp16"))

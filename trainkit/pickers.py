@@ -22,6 +22,7 @@ from .optim import OPTIMIZERS, find_optimizer, list_optimizers, state_bytes
 from .picture import BLUE, Picture, styled
 from .schedule import SHAPES, make_schedule
 from trainkit.widgets import (
+    Menu,
     Slot,
     View,
     alert,
@@ -152,7 +153,7 @@ class OptimizerPicker(View):
         self.trial: Callable[[], dict[str, Any]] = lambda: (
             {"model": model, "data": data} | arguments | (hardware.value if hardware else {}) | self.value
         )
-        self.name = classed(ui.Dropdown(description="Optimizer", options=[*OPTIMIZERS], value="adamw"), "tk-wide")
+        self.name = classed(Menu(description="Optimizer", options=[*OPTIMIZERS], value="adamw"), "tk-wide")
         self.lr, self.hyper, self._name = field("Learning rate"), dict[str, ui.Combobox](), ""
         self.schedule = ui.Dropdown(description="Schedule", options=["auto", *SHAPES])
         self.timing = {"warmup": field("Warm-up"), "min_lr": field("Final rate", 0)}
@@ -179,20 +180,23 @@ class OptimizerPicker(View):
 
     def update(self, *_: Any) -> None:
         """Bring `value`, the hyperparameter fields and the schedule's preview in line with the choices."""
-        if self.name.value not in (None, self._name):
-            self._name = self.name.value
-            defaults = find_optimizer(self._name).defaults
-            self.hyper = {key: field(key.replace("_", " ").capitalize(), default) for key, default in defaults.items()}
-            self.own.children = [self.name, self.lr, *self.hyper.values()]
-            for each in self.hyper.values():
-                each.observe(self.update, "value")
-        options = typed(self.hyper)
-        value = {"optimizer": self._name} | typed({"lr": self.lr})
-        value |= {key: options.pop(key) for key in ("betas", "weight_decay") if key in options}
-        value |= {"optimizer_options": options} if options else {}
-        value |= {"schedule": self.schedule.value} if self.schedule.value != "auto" else {}
-        self.value = value | typed(self.timing)
-        self.preview.fill(self._schedule)
+        with Menu.lock:  # the survey calls this from its own thread
+            if self.name.value not in (None, self._name):
+                self._name = self.name.value
+                defaults = find_optimizer(self._name).defaults
+                self.hyper = {
+                    key: field(key.replace("_", " ").capitalize(), default) for key, default in defaults.items()
+                }
+                self.own.children = [self.name, self.lr, *self.hyper.values()]
+                for each in self.hyper.values():
+                    each.observe(self.update, "value")
+            options = typed(self.hyper)
+            value = {"optimizer": self._name} | typed({"lr": self.lr})
+            value |= {key: options.pop(key) for key in ("betas", "weight_decay") if key in options}
+            value |= {"optimizer_options": options} if options else {}
+            value |= {"schedule": self.schedule.value} if self.schedule.value != "auto" else {}
+            self.value = value | typed(self.timing)
+            self.preview.fill(self._schedule)
 
     def _schedule(self) -> str:
         try:
