@@ -14,7 +14,7 @@ import transformers
 from sklearn.metrics import accuracy_score, f1_score
 from tiny import EXACT, ONE_SGD_STEP, animals, notes, same, saved, stop_at, transformer, untimed
 
-from trainkit import Callback, LoopedTransformer, classify, fused, open_run, pretrain, self_train, train_looped
+from trainkit import Callback, LoopedTransformer, classify, open_run, pretrain, rowwise, self_train, train_looped
 
 
 @pytest.fixture(autouse=True)
@@ -112,8 +112,8 @@ def test_pretraining_resumes_exports_and_validates_on_the_end_of_the_text(tokeni
 
 @pytest.mark.parametrize("extra", [{}, {"activation_checkpointing": True, "micro_batch_size": 3}])
 def test_pretraining_through_fused_layers_makes_the_plain_update(monkeypatch, extra):
-    calls, backward = [], fused._Block.backward
-    monkeypatch.setattr(fused._Block, "backward", lambda *given: calls.append(1) or backward(*given))
+    calls, backward = [], rowwise._Activation.backward
+    monkeypatch.setattr(rowwise._Activation, "backward", lambda *given: calls.append(1) or backward(*given))
     settings = SMALL | ONE_SGD_STEP | extra | {"layers": 2}
     plain = pretrain(["to be, or not to be " * 40], 0, fast=False, **settings)
     assert not calls

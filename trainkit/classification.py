@@ -26,6 +26,7 @@ from . import samples
 from .columns import report
 from .config import Config
 from .data import read_data, write_csv
+from .fused import fused_layers
 from .jobs import make_job
 from .labels import head_config, label_order, read_labelled, tokenise
 from .models import is_named, length_limit, load_tokenizer, quiet, unwrapped
@@ -134,6 +135,7 @@ class Classify(Recipe):
                 undo.enter_context(quiet())  # transformers would warn of padding without a mask
                 undo.enter_context(unpadded_encoder(unwrapped(model)))
                 if config.device == "cpu" and not config.shard:
+                    undo.enter_context(fused_layers(unwrapped(model)))
                     undo.enter_context(kept_gradient(unwrapped(model).get_input_embeddings()))
             yield
 

@@ -24,11 +24,18 @@ def _tiles(weight: Tensor, positions: int) -> list[slice]:
     return [slice(start, start + rows) for start in range(0, len(weight), rows)]
 
 
+def _pieces(weight: Tensor, inputs: Tensor) -> list[slice]:
+    """A product is fastest whole, but weights that need a cast take it tile by tile."""
+    return [slice(None)] if weight.dtype == inputs.dtype else _tiles(weight, len(inputs))
+
+
 def _loss(inputs: Tensor, weight: Tensor, bias: Any, targets: Tensor, logits: Tensor, wanted: bool) -> Tensor:
     """The summed loss, in fp32. If `wanted`, `logits` is left holding the logits' gradient, a column per position."""
     tiles, tops, sums, scores = _tiles(weight, len(inputs)), [], [], inputs.new_zeros(len(inputs), dtype=torch.float32)
+    for rows in _pieces(weight, inputs):
+        torch.mm(weight[rows].to(inputs.dtype), inputs.T, out=logits[rows])
     for rows in tiles:
-        tile = torch.mm(weight[rows].to(inputs.dtype), inputs.T, out=logits[rows]).float()
+        tile = logits[rows].float()
         if bias is not None:
             tile += bias[rows, None]
         places = targets - rows.start  # the last tile that starts at or before a target is the one that holds it
@@ -62,8 +69,10 @@ class _HeadLoss(torch.autograd.Function):
     ) -> Tensor:
         inputs, wants = hidden.to(dtype), [training and wanted for wanted in ctx.needs_input_grad[:3]]
         limit = CHUNK_BYTES["cpu" if hidden.is_cpu else "other"]
-        size = math.ceil(len(hidden) / math.ceil(len(hidden) * len(weight) * inputs.element_size() / limit))
-        direct = direct and wants[1] and size == len(hidden)
+        whole = len(hidden) * len(weight) * inputs.element_size()
+        # To add straight to the gradient, all the logits are kept. They may take the room of the gradient they save.
+        direct = direct and wants[1] and whole <= limit + weight.nbytes
+        size = len(hidden) if direct else math.ceil(len(hidden) / math.ceil(whole / limit))
         d_hidden = torch.zeros_like(hidden, dtype=torch.float32) if wants[0] else None
         d_weight = torch.zeros_like(weight) if wants[1] and not direct else None
         d_bias = torch.zeros_like(bias) if wants[2] else None
@@ -73,7 +82,7 @@ class _HeadLoss(torch.autograd.Function):
             d_logits = buffer[: len(weight) * len(part)].view(-1, len(part))
             total += _loss(part, weight, bias, targets[start : start + size], d_logits, any(wants))
             if d_hidden is not None:
-                for rows in _tiles(weight, len(part)):
+                for rows in _pieces(weight, part):
                     d_hidden[start : start + size].add_(d_logits[rows].T @ weight[rows].to(dtype))
             if d_weight is not None:
                 _add_weight_gradient(d_weight, d_logits, part)

@@ -30,7 +30,7 @@ from .tokens import TokenRows
 # %% ../nbs/29_language.ipynb #f81dd5f1
 def pack(rows: list[dict]) -> dict[str, Any]:
     """Rows end to end, with the places and ids of their targets."""
-    rows = sorted(rows, key=lambda row: len(row["input_ids"]))
+    rows = sorted(rows, key=lambda row: -len(row["input_ids"]))  # so that the threads end on short tasks
     lengths = [len(row["input_ids"]) for row in rows]
     ids, labels = (np.concatenate([row[name] for row in rows], dtype=np.int64) for name in ("input_ids", "labels"))
     places = np.flatnonzero(labels != IGNORE)
@@ -47,7 +47,7 @@ def target_states(model: Any, batch: dict[str, Any], layout: Layout) -> torch.Te
     """The hidden states of a packed batch, at the places that have a target."""
     ids = batch["input_ids"]
     output = model.base_model(
-        input_ids=ids, position_ids=batch["position_ids"], attention_mask=layout.mask(ids.device), use_cache=False
+        input_ids=ids, position_ids=batch["position_ids"], attention_mask=layout.mask(), use_cache=False
     )
     hidden = output.last_hidden_state.squeeze(0)
     return hidden if len(batch["places"]) == len(hidden) else hidden.index_select(0, batch["places"])
@@ -63,7 +63,7 @@ def why_not_fast(model: Any, max_length: int) -> str:
             return "its loss is more than cross entropy on a linear head"
         device, dtype = head.weight.device, inner.dtype
         ids = [
-            (np.arange(length) * 7 + length) % head.out_features for length in (min(5, max_length), min(9, max_length))
+            (np.arange(length) * 7 + length) % head.out_features for length in (min(9, max_length), min(5, max_length))
         ]
         batch = {
             n: v if n == "lengths" else v.to(device)
