@@ -2,6 +2,9 @@
 
 import copy
 import math
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import datasets
@@ -120,6 +123,30 @@ def test_pretraining_through_fused_layers_makes_the_plain_update(monkeypatch, ex
     fast = pretrain(["to be, or not to be " * 40], 0, **settings)
     assert calls and fast.history[0]["loss"] == pytest.approx(plain.history[0]["loss"], 1e-6)
     same(fast.model, plain.model, 1e-5)
+
+
+@pytest.mark.parametrize("extra", [{}, {"activation_checkpointing": True, "micro_batch_size": 3}])
+def test_classifying_through_fused_layers_makes_the_plain_update(tokenizer, monkeypatch, extra):
+    calls, backward = [], rowwise._Activation.backward
+    monkeypatch.setattr(rowwise._Activation, "backward", lambda *given: calls.append(1) or backward(*given))
+    settings = ONE_SGD_STEP | extra | {"tokenizer": tokenizer, "batch_size": 6}
+    plain, fast = (classify(transformer("bert", 2), animals(6), 0, fast=fast, **settings) for fast in (False, True))
+    assert len(calls) == fast.model.config.num_hidden_layers * (2 if extra else 1)
+    same(fast.model, plain.model, 1e-5)
+
+
+def test_a_second_process_compiles_no_kernel_and_a_recipe_limits_onednns():
+    script = f"""
+import os
+from trainkit import attention, pretrain, rowwise
+pretrain(["to be, or not to be " * 40], 0, **{SMALL!r})
+kernels = [attention._attend, rowwise._add, rowwise._normalise, rowwise._normalise_back, rowwise._activate]
+print([vars(kernel)["code"].cache_hits for kernel in kernels], os.environ["LRU_CACHE_CAPACITY"])
+"""
+    pretrain(["to be, or not to be " * 40], 0, **SMALL)
+    environment = {name: value for name, value in os.environ.items() if name != "LRU_CACHE_CAPACITY"}
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, env=environment)
+    assert result.stdout.endswith("[1, 1, 1, 1, 1] 128\n"), result.stderr
 
 
 def test_the_sparse_gradient_of_tied_embeddings_never_reaches_the_optimizer():

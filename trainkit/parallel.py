@@ -95,10 +95,11 @@ class Kernel:
     @cached_property
     def code(self) -> Any:
         """The compiled loop that each thread runs."""
-        loop = FunctionType(_loop.__code__, globals() | {"_work": self.work})  # a closure would never be found again
+        loop = FunctionType(_loop.__code__, globals() | {"_work": self.work})  # numba cannot cache a closure over it
         with suppress(RuntimeError, OSError):  # no source file, as in a notebook, or nowhere to write
             # numba would miss a change in any file but this one, so the others are part of the name.
-            sources = b"".join(Path(inspect.getfile(each)).read_bytes() for each in (self.work, Matrix))
+            used = [each for each in self.work.__globals__.values() if inspect.isfunction(each)]
+            sources = b"".join(Path(path).read_bytes() for path in sorted({*map(inspect.getfile, [self.work, *used])}))
             loop.__qualname__ = f"{self.work.__name__}_{LANES}_{xxhash.xxh32_hexdigest(sources)}"
             return numba.cfunc("void(int64)", cache=True, _nrt=False)(loop)
         return numba.cfunc("void(int64)", _nrt=False)(loop)
