@@ -566,6 +566,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                   'trainkit.packing.Layout.suits_kernel': ('packing.html#layout.suits_kernel', 'trainkit/packing.py'),
                                   'trainkit.packing._attention': ('packing.html#_attention', 'trainkit/packing.py'),
                                   'trainkit.packing._dropout': ('packing.html#_dropout', 'trainkit/packing.py'),
+                                  'trainkit.packing._real_places': ('packing.html#_real_places', 'trainkit/packing.py'),
                                   'trainkit.packing.check_close': ('packing.html#check_close', 'trainkit/packing.py'),
                                   'trainkit.packing.check_packable': ('packing.html#check_packable', 'trainkit/packing.py'),
                                   'trainkit.packing.packing': ('packing.html#packing', 'trainkit/packing.py'),

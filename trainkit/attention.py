@@ -236,7 +236,8 @@ def attention(
     `parts` is the query, key and value as such matrices, or one that holds them side by side. `turns` is the cosine and
     sine of a rotary embedding, each of (tokens, size / 2).
     """
-    if any(len(each) != sum(lengths) for each in (*parts, *turns) if each is not None):  # the kernel trusts its rows
-        raise ValueError(f"The rows' lengths add up to {sum(lengths)}, which is not the number of tokens.")
+    tokens = sum(lengths)
+    if any(len(each) != tokens for each in (*parts, *turns) if each is not None):  # the kernel trusts its rows
+        raise ValueError(f"The rows' lengths add up to {tokens}, which is not the number of tokens.")
     options = causal, size**-0.5 if scale is None else scale, p, draw_seed(p)
     return _Attention.apply((lengths, size, options), *turns, *parts)

@@ -36,7 +36,7 @@ def _bare(layer: nn.Module) -> bool:
 
 
 def _inward(layer: nn.Module, weight: Tensor) -> Tensor:
-    """A layer's weight or its gradient, with a row for each input."""
+    """A layer's weight, with a row for each input."""
     return weight if type(layer) is Conv1D else weight.T
 
 

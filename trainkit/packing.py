@@ -26,6 +26,12 @@ from .rowwise import dropout
 LONGEST_BF16 = 512  # our kernel multiplies in fp32, so longer rows in bf16 are left to torch where it has a kernel
 
 
+def _real_places(lengths: Sequence[int], width: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Which entries of rows padded to `width` are real: as a mask, and as places in the flattened rows."""
+    real = torch.arange(width) < torch.tensor(lengths)[:, None]
+    return real, real.flatten().nonzero()[:, 0]
+
+
 class Layout:
     """The lengths of the rows that lie end to end."""
 
@@ -46,8 +52,8 @@ class Layout:
 
     @cached_property
     def _real(self) -> tuple[torch.Tensor, torch.Tensor]:
-        real = torch.arange(self.longest) < torch.tensor(self.lengths)[:, None]
-        return real[:, None, None].to(self.device), real.flatten().nonzero()[:, 0].to(self.device)
+        real, places = _real_places(self.lengths, self.longest)
+        return real[:, None, None].to(self.device), places.to(self.device)
 
     def attend(self, parts: Sequence[torch.Tensor], causal: bool, scale: float | None, p: float) -> torch.Tensor:
         """torch's attention, in one call, on parts of shape (tokens, heads, size). Only this sees any padding."""
@@ -136,7 +142,7 @@ def unpadded_encoder(model: Any) -> Iterator[None]:
         if lengths is None:
             return plain(hidden_states, attention_mask=attention_mask, **options)
         width, device = hidden_states.shape[1], hidden_states.device
-        places = (torch.arange(width) < torch.tensor(lengths)[:, None]).flatten().nonzero()[:, 0].to(device)
+        places = _real_places(lengths, width)[1].to(device)
         mask, flat = Layout(lengths, device).mask(), hidden_states.flatten(0, 1)
         firsts = torch.tensor([0, *itertools.accumulate(lengths[:-1])], device=device)
         output = plain(flat.index_select(0, places)[None], attention_mask=mask, **options)
