@@ -20,12 +20,12 @@ ROOT = Path(__file__).parent.parent
 LAYERS = [
     (
         "hardware randomness kernels updates optim_table optim schedule config checkpoint batches "
-        "modules ranks task supervised runner loop",
+        "modules ranks task supervised runner loop lanes parallel products tables linear",
         "",
     ),
     ("folder callbacks trackers control session jobs launch run starting training recorder", "filelock cloudpickle"),
     (
-        "store formats data columns samples tokens models recipe lanes parallel rowwise attention packing tables head "
+        "store formats data columns samples tokens models recipe rowwise attention packing head "
         "fused language prompts finetuning labels classification corpus pretraining self_training answers looped "
         "hops tuning estimates hf_trainer demo",
         "transformers tokenizers datasets peft sklearn",

@@ -114,6 +114,7 @@ class Config:
         "auto", "'cuda:N'", lambda value: re.fullmatch(r"(cuda|xpu):\d+", str(value)), ["auto", *KINDS]
     )
     precision: str = _setting("auto", words=["auto", *PRECISIONS])
+    int16: bool | str = _setting("auto", "True, False", lambda value: isinstance(value, bool), ["auto"])
     threads: int | None = _count()
     processes: int = _count(1)
     shard: bool = _flag(False)
@@ -163,6 +164,11 @@ class Config:
             (self.lr is not None and self.min_lr > self.lr, f"min_lr={self.min_lr} is above lr={self.lr}."),
             (self.quantize and not self.lora, "Quantized weights cannot be trained: add lora=, for example lora=16."),
             (self.quantize and self.shard, "Quantized weights cannot be sharded: drop shard=True or quantize=."),
+            (
+                self.int16 is True and (self.device not in ("auto", "cpu") or self.precision not in ("auto", "fp32")),
+                f"int16=True is for fp32 on a CPU, but this run would be in {self.precision} on {self.device}. "
+                "Pass device='cpu' and precision='fp32', or int16=False.",
+            ),
         ]:
             if clash:
                 raise SettingError(message)

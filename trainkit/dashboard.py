@@ -67,7 +67,9 @@ _MAIN = {
     "lora": "LoRA rank",
     "out": "Run folder",
 }
-_PICKED = "device precision threads processes optimizer optimizer_options lr betas weight_decay schedule warmup min_lr"
+_PICKED = (
+    "device precision int16 threads processes optimizer optimizer_options lr betas weight_decay schedule warmup min_lr"
+)
 
 
 class Dashboard(View):
@@ -144,7 +146,14 @@ class Dashboard(View):
             hardware.device.value = next(each for each in hardware.hardware.devices if each.name == name)
         if isinstance(settings.get("optimizer"), str):
             settings["optimizer"] = find_optimizer(settings["optimizer"]).name
-        menus = {"precision": hardware.precision, "threads": hardware.threads, "processes": hardware.processes}
+        if "precision" in settings:  # as in a call, a precision that is asked for is exact
+            settings.setdefault("int16", False)
+        menus = {
+            "precision": hardware.precision,
+            "int16": hardware.int16,
+            "threads": hardware.threads,
+            "processes": hardware.processes,
+        }
         for name, menu in (menus | {"optimizer": optimizer.name, "schedule": optimizer.schedule}).items():
             with suppress(KeyError, TraitError):
                 menu.value = settings[name]

@@ -15,63 +15,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
-from transformers.pytorch_utils import Conv1D
 
 from .attention import attention, three
+from .linear import is_hooked, linear
 from .modules import mode, swapped
 from .packing import Layout, check_close
 from .parallel import DTYPES
 from .rowwise import GELU, GELU_TANH, SILU, activated, normalised, residual
-from .tables import is_plain
-
-# %% ../nbs/28_fused.ipynb #7fdb6d2a
-def _hooked(module: nn.Module) -> bool:
-    return bool(
-        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    )
-
-
-def _bare(layer: nn.Module) -> bool:
-    return type(layer) in (nn.Linear, Conv1D) and not _hooked(layer) and "forward" not in vars(layer)
-
-
-def _inward(layer: nn.Module, weight: Tensor) -> Tensor:
-    """A layer's weight, with a row for each input."""
-    return weight if type(layer) is Conv1D else weight.T
-
-
-class _Products(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, layers: tuple, *weights: Tensor) -> tuple:
-        ctx.save_for_backward(x if any(ctx.needs_input_grad[2:]) else None, *weights)
-        ctx.layers = layers
-        return tuple(x.mm(_inward(layer, weight)) for layer, weight in zip(layers, weights))
-
-    @staticmethod
-    def backward(ctx: Any, *aboves: Tensor) -> tuple:
-        (x, *weights), d_x, gradients = ctx.saved_tensors, None, []
-        for layer, weight, above, wanted in zip(ctx.layers, weights, aboves, ctx.needs_input_grad[2:]):
-            back = _inward(layer, weight).T
-            d_x = above.mm(back) if d_x is None else d_x.addmm_(above, back)
-            left, right = (x, above) if type(layer) is Conv1D else (above, x)
-            if direct := wanted and is_plain(layer.weight) and layer.weight.grad is not None:
-                layer.weight.grad.addmm_(left.T, right)
-            gradients.append(left.T.mm(right) if wanted and not direct else None)
-        return d_x, None, *gradients
-
-
-def _linear(x: Tensor, *layers: Any) -> list[tuple[Tensor, Tensor | None]]:
-    """Each layer's output, as a product and the bias that is still to be added."""
-    if not all(map(_bare, layers)):
-        return [(layer(x), None) for layer in layers]
-    if torch.is_autocast_enabled("cpu") or len(layers) == 1 and layers[0].weight.grad is None:  # nothing to add to
-        return [(x @ _inward(layer, layer.weight), layer.bias) for layer in layers]
-    products = _Products.apply(x, layers, *(layer.weight for layer in layers))
-    return [(product, layer.bias) for product, layer in zip(products, layers)]
-
-
-def _biased(x: Tensor, *layers: Any) -> list[Tensor]:
-    return [y if bias is None else y.add_(bias) for y, bias in _linear(x, *layers)]
 
 # %% ../nbs/28_fused.ipynb #a9b93846
 _ACTIVATIONS = {"GELUActivation": GELU, "GELUTanh": GELU_TANH, "SiLUActivation": SILU, "SiLU": SILU}
@@ -93,6 +43,10 @@ def _attend(attn: Any, parts: list[Tensor], size: int, p: float, layout: Layout,
     return layout.attend(parts, attn.is_causal, attn.scaling, p).flatten(1)
 
 
+def _biased(x: Tensor, *layers: Any) -> list[Tensor]:
+    return [y if bias is None else y.add_(bias) for y, bias in linear(x, *layers)]
+
+
 def _rate(dropout: nn.Dropout) -> float:
     return dropout.p * dropout.training
 
@@ -101,11 +55,11 @@ def _gpt2(layer: Any, x: Tensor, layout: Layout, turns: Any) -> Tensor:
     attn, mlp = layer.attn, layer.mlp
     x, normal = normalised(x, layer.ln_1.weight, layer.ln_1.bias, True, layer.ln_1.eps)
     mixed = _attend(attn, _biased(normal, attn.c_attn), attn.head_dim, attn.attn_dropout.p, layout)
-    x = residual(x, *_linear(mixed, attn.c_proj)[0], _rate(attn.resid_dropout))
+    x = residual(x, *linear(mixed, attn.c_proj)[0], _rate(attn.resid_dropout))
 
     x, normal = normalised(x, layer.ln_2.weight, layer.ln_2.bias, True, layer.ln_2.eps)
-    mixed = activated(_kind(mlp.act), *_linear(normal, mlp.c_fc)[0])
-    return residual(x, *_linear(mixed, mlp.c_proj)[0], _rate(mlp.dropout))
+    mixed = activated(_kind(mlp.act), *linear(normal, mlp.c_fc)[0])
+    return residual(x, *linear(mixed, mlp.c_proj)[0], _rate(mlp.dropout))
 
 
 def _rms(norm: Any, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -119,12 +73,12 @@ def _llama(layer: Any, x: Tensor, layout: Layout, turns: Any) -> Tensor:
     for index, norm in enumerate([attn.q_norm, attn.k_norm] if hasattr(attn, "q_norm") else []):
         parts[index] = _rms(norm, parts[index].view(-1, size))[1].view(len(x), -1)
     mixed = _attend(attn, parts, size, attn.attention_dropout, layout, turns)
-    x = residual(x, *_linear(mixed, attn.o_proj)[0])
+    x = residual(x, *linear(mixed, attn.o_proj)[0])
 
     x, normal = _rms(layer.post_attention_layernorm, x)
     gate, up = _biased(normal, mlp.gate_proj, mlp.up_proj)
     mixed = activated(_kind(mlp.act_fn), gate, factor=up)
-    return residual(x, *_linear(mixed, mlp.down_proj)[0])
+    return residual(x, *linear(mixed, mlp.down_proj)[0])
 
 # %% ../nbs/28_fused.ipynb #69760f72
 def _bert(layer: Any, x: Tensor, layout: Layout, turns: Any) -> Tensor:
@@ -132,9 +86,9 @@ def _bert(layer: Any, x: Tensor, layout: Layout, turns: Any) -> Tensor:
     mixed = _attend(
         attn, _biased(x, attn.query, attn.key, attn.value), attn.attention_head_size, attn.dropout.p, layout
     )
-    x = first.LayerNorm(residual(x, *_linear(mixed, first.dense)[0], _rate(first.dropout))[None]).squeeze(0)
-    mixed = activated(_kind(wide.intermediate_act_fn), *_linear(x, wide.dense)[0])
-    return second.LayerNorm(residual(x, *_linear(mixed, second.dense)[0], _rate(second.dropout)))
+    x = first.LayerNorm(residual(x, *linear(mixed, first.dense)[0], _rate(first.dropout))[None]).squeeze(0)
+    mixed = activated(_kind(wide.intermediate_act_fn), *linear(x, wide.dense)[0])
+    return second.LayerNorm(residual(x, *linear(mixed, second.dense)[0], _rate(second.dropout)))
 
 
 def _distilbert(layer: Any, x: Tensor, layout: Layout, turns: Any) -> Tensor:
@@ -142,9 +96,9 @@ def _distilbert(layer: Any, x: Tensor, layout: Layout, turns: Any) -> Tensor:
     mixed = _attend(
         attn, _biased(x, attn.q_lin, attn.k_lin, attn.v_lin), attn.attention_head_size, attn.dropout.p, layout
     )
-    x = layer.sa_layer_norm(residual(x, *_linear(mixed, attn.out_lin)[0])[None]).squeeze(0)
-    mixed = activated(_kind(ffn.activation), *_linear(x, ffn.lin1)[0])
-    return layer.output_layer_norm(residual(x, *_linear(mixed, ffn.lin2)[0], _rate(ffn.dropout)))
+    x = layer.sa_layer_norm(residual(x, *linear(mixed, attn.out_lin)[0])[None]).squeeze(0)
+    mixed = activated(_kind(ffn.activation), *linear(x, ffn.lin1)[0])
+    return layer.output_layer_norm(residual(x, *linear(mixed, ffn.lin2)[0], _rate(ffn.dropout)))
 
 # %% ../nbs/28_fused.ipynb #6c1df964
 _TWINS = {"GPT2Block": _gpt2} | {f"{name}DecoderLayer": _llama for name in ("Llama", "Mistral", "Qwen2", "Qwen3")}
@@ -162,7 +116,7 @@ def _forward(twin: Callable, plain: Callable, skipped: list[nn.Module], *inputs:
     given: tuple = (*inputs, options.get("attention_mask"))
     layout = next((each.rows for each in given if hasattr(each, "rows")), None)
     fp16 = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") not in DTYPES
-    if not (layout and inputs) or fp16 or any(map(_hooked, skipped)):
+    if not (layout and inputs) or fp16 or any(map(is_hooked, skipped)):
         return plain(*inputs, **options)
     return twin(inputs[0].squeeze(0).contiguous(), layout, options.get("position_embeddings"))[None]
 

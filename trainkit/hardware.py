@@ -27,7 +27,10 @@ KINDS = ("cuda", "xpu", "mps", "cpu")  # in order of preference
 
 @dataclass(frozen=True)
 class Device:
-    """One device. Memory is in bytes. `native` lists the precisions that run at full speed."""
+    """One device. Memory is in bytes. `native` lists the precisions that run at full speed.
+
+    `int16` is whether it is a CPU that multiplies 16-bit integers faster than fp32.
+    """
 
     name: str
     label: str
@@ -36,6 +39,7 @@ class Device:
     precision: str
     reason: str
     native: tuple[str, ...]
+    int16: bool = False
 
 
 @dataclass(frozen=True)
@@ -119,7 +123,8 @@ def _describe(device: torch.device) -> Device:
         precision, reason = "fp16", "it has no native bf16; fp16 runs with loss scaling"
     else:
         precision, reason = "fp32", "it has no native bf16, and emulated half precision is slower"
-    return Device(str(device), label, total, free, precision, reason, native)
+    int16 = device.type == "cpu" and any(flags.get(flag) for flag in ("avx512_vnni", "avx_vnni"))
+    return Device(str(device), label, total, free, precision, reason, native, int16)
 
 
 def _found() -> list[torch.device]:

@@ -7,11 +7,13 @@ __all__ = ['CHUNK_BYTES', 'TILE_VALUES', 'head_loss']
 
 # %% ../nbs/28_head.ipynb #3cecb6e0
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from .linear import addmm_for
 from .tables import is_plain
 
 # %% ../nbs/28_head.ipynb #28cea0d0
@@ -29,11 +31,13 @@ def _pieces(weight: Tensor, inputs: Tensor) -> list[slice]:
     return [slice(None)] if weight.dtype == inputs.dtype else _tiles(weight, len(inputs))
 
 
-def _loss(inputs: Tensor, weight: Tensor, bias: Any, targets: Tensor, logits: Tensor, wanted: bool) -> Tensor:
+def _loss(
+    addmm: Callable, inputs: Tensor, weight: Tensor, bias: Any, targets: Tensor, logits: Tensor, wanted: bool
+) -> Tensor:
     """The summed loss, in fp32. If `wanted`, `logits` is left holding the logits' gradient, a column per position."""
     tiles, tops, sums, scores = _tiles(weight, len(inputs)), [], [], inputs.new_zeros(len(inputs), dtype=torch.float32)
     for rows in _pieces(weight, inputs):
-        torch.mm(weight[rows].to(inputs.dtype), inputs.T, out=logits[rows])
+        addmm(logits[rows], weight[rows].to(inputs.dtype), inputs.T, beta=0)
     for rows in tiles:
         tile = logits[rows].float()
         if bias is not None:
@@ -53,9 +57,9 @@ def _loss(inputs: Tensor, weight: Tensor, bias: Any, targets: Tensor, logits: Te
     return -scores.sum()
 
 
-def _add_weight_gradient(total: Tensor, d_logits: Tensor, inputs: Tensor, scale: float = 1.0) -> None:
+def _add_weight_gradient(addmm: Callable, total: Tensor, d_logits: Tensor, inputs: Tensor, scale: float = 1.0) -> None:
     if total.dtype == inputs.dtype:
-        total.addmm_(d_logits, inputs, alpha=scale)
+        addmm(total, d_logits, inputs, alpha=scale)
         return
     inputs = inputs / 64  # so that a sum over many positions stays within fp16
     for rows in _tiles(total, len(inputs)):
@@ -64,9 +68,8 @@ def _add_weight_gradient(total: Tensor, d_logits: Tensor, inputs: Tensor, scale:
 
 class _HeadLoss(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Any, targets: Tensor, dtype: Any, training: bool, direct: bool
-    ) -> Tensor:
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Any, targets: Tensor, how: tuple) -> Tensor:
+        dtype, addmm, training, direct = how
         inputs, wants = hidden.to(dtype), [training and wanted for wanted in ctx.needs_input_grad[:3]]
         limit = CHUNK_BYTES["cpu" if hidden.is_cpu else "other"]
         whole = len(hidden) * len(weight) * inputs.element_size()
@@ -80,15 +83,20 @@ class _HeadLoss(torch.autograd.Function):
         for start in range(0, len(hidden), size):
             part = inputs[start : start + size]
             d_logits = buffer[: len(weight) * len(part)].view(-1, len(part))
-            total += _loss(part, weight, bias, targets[start : start + size], d_logits, any(wants))
+            total += _loss(addmm, part, weight, bias, targets[start : start + size], d_logits, any(wants))
             if d_hidden is not None:
                 for rows in _pieces(weight, part):
-                    d_hidden[start : start + size].add_(d_logits[rows].T @ weight[rows].to(dtype))
+                    d_hidden[start : start + size] += addmm(
+                        torch.empty_like(part), d_logits[rows].T, weight[rows].to(dtype), beta=0
+                    )
             if d_weight is not None:
-                _add_weight_gradient(d_weight, d_logits, part)
+                _add_weight_gradient(addmm, d_weight, d_logits, part)
             if d_bias is not None:
                 d_bias += d_logits.sum(1, dtype=torch.float32)
-        ctx.gradients, ctx.direct = (d_hidden, d_weight, d_bias), (weight.grad, d_logits, inputs) if direct else None
+        ctx.gradients, ctx.direct = (
+            (d_hidden, d_weight, d_bias),
+            (addmm, weight.grad, d_logits, inputs) if direct else None,
+        )
         return total
 
     @staticmethod
@@ -96,7 +104,7 @@ class _HeadLoss(torch.autograd.Function):
         if ctx.direct:
             _add_weight_gradient(*ctx.direct, scale=float(scale))  # type: ignore[misc]
         gradients, ctx.gradients, ctx.direct = ctx.gradients, None, None
-        return *(None if gradient is None else gradient.mul_(scale) for gradient in gradients), *[None] * 4
+        return *(None if gradient is None else gradient.mul_(scale) for gradient in gradients), None, None
 
 
 def head_loss(hidden: Tensor, head: nn.Linear, targets: Tensor, in_place: bool = False) -> Tensor:
@@ -107,5 +115,6 @@ def head_loss(hidden: Tensor, head: nn.Linear, targets: Tensor, in_place: bool =
     device, weight = hidden.device.type, head.weight
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
     direct = in_place and is_plain(weight) and weight.grad is not None
+    how = dtype, addmm_for(head, hidden), torch.is_grad_enabled(), direct
     with torch.autocast(device, enabled=False):
-        return _HeadLoss.apply(hidden, weight, head.bias, targets, dtype, torch.is_grad_enabled(), direct)
+        return _HeadLoss.apply(hidden, weight, head.bias, targets, how)

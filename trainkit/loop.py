@@ -18,6 +18,7 @@ import torch
 from .batches import Batches, is_stream
 from .config import Config
 from .hardware import host_memory, keeping_memory, pick_device
+from .modules import wide_layers
 from .optim import find_optimizer, make_optimizer, state_bytes
 from .randomness import seed_all
 from .ranks import local, sliced, whole
@@ -76,7 +77,11 @@ def resolve(config: Config, task: Task) -> Config:
         chosen["lr"] = float(f"{find_optimizer(config.optimizer).lr * task.lr_factor:.3g}")
     open_choices = {name: value for name, value in chosen.items() if asdict(config)[name] is None}
     precision = device.precision if config.precision == "auto" else config.precision
-    return replace(config, **open_choices, device=device.name, precision=precision)
+    pays = device.int16 and precision == "fp32" and bool(wide_layers(task.model))
+    int16 = (
+        pays and task.int16 and config.fast and config.precision == "auto" if config.int16 == "auto" else config.int16
+    )
+    return replace(config, **open_choices, device=device.name, precision=precision, int16=int16)
 
 
 def weights_of(model: torch.nn.Module, only_trainable: bool) -> dict[str, Any]:

@@ -37,6 +37,7 @@ from trainkit.widgets import (
     soft,
     table,
     typed,
+    visible,
 )
 
 # %% ../nbs/46_pickers.ipynb #ff208618
@@ -61,16 +62,22 @@ class HardwarePicker(View):
         self.threads = ui.Dropdown(
             description="Threads", options=[("auto", None), *((str(n + 1), n + 1) for n in range(found.cores))], index=0
         )
+        self.int16 = ui.Checkbox(description="int16 products: faster, and less exact than fp32", indent=False)
         self.reasons, self.speeds = ui.HTML(), Slot()
         menus = self.precision, self.threads, self.processes
         self.arrange(
             card(
-                "Hardware", grid(self.device, *menus, button("Measure speed", self.measure)), self.reasons, self.speeds
+                "Hardware",
+                grid(self.device, *menus, button("Measure speed", self.measure)),
+                self.int16,
+                self.reasons,
+                self.speeds,
             )
         )
         self.device.observe(self._device_changed, "value")
+        self.precision.observe(self._precision_changed, "value")
         self._device_changed()
-        for menu in menus:
+        for menu in (self.threads, self.processes, self.int16):
             menu.observe(self._changed, "value")
 
     def _device_changed(self, *_: Any) -> None:
@@ -84,13 +91,22 @@ class HardwarePicker(View):
         peers = found.cores if device.name == "cpu" else sum(d.name[:3] == device.name[:3] for d in found.devices)
         offer(self.processes, {str(n + 1): n + 1 for n in range(peers)}, 1)
         self.speeds.show()
+        self._precision_changed()
+
+    def _precision_changed(self, *_: Any) -> None:
+        self.int16.value = self.device.value.int16 and self.precision.value == "fp32"
         self._changed()
 
     def _changed(self, *_: Any) -> None:
         device, best, precision = self.device.value, self.hardware.best, self.precision.value
         if precision is None or self.processes.value is None:
             return
-        extra = {"threads": self.threads.value, "processes": self.processes.value != 1 and self.processes.value}
+        visible(self.int16, self.int16.value or device.int16 and precision == "fp32")
+        extra = {
+            "int16": self.int16.value,
+            "threads": self.threads.value,
+            "processes": self.processes.value != 1 and self.processes.value,
+        }
         self.value = {"device": device.name, "precision": precision} | {k: v for k, v in extra.items() if v}
         built = {"cuda": torch.backends.cuda.is_built(), "mps": torch.backends.mps.is_built(), "xpu": torch.version.xpu}
         missing = [kind for kind in KINDS if not any(d.name.startswith(kind) for d in self.hardware.devices)]

@@ -61,6 +61,7 @@ class Recipe(Task):
     kind: ClassVar[str] = "AutoModelForCausalLM"
     lora_task: ClassVar[str] = "CAUSAL_LM"
     rows_type: ClassVar[Any] = TokenRows
+    int16 = True
 
     def __init__(
         self,

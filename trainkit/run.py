@@ -228,8 +228,8 @@ class Run:
         """The run's settings for use in this process, on its device if that is here."""
         config = replace(_config(self._records.info["settings"]), shard=False, processes=1)
         with suppress(ValueError):
-            return replace(config, device=str(find_device(config.device)))
-        return replace(config, device="auto", precision="auto")
+            return replace(config, device="cpu" if config.int16 is True else str(find_device(config.device)))
+        return replace(config, device="auto", precision="auto", int16="auto")
 
     def weights(self) -> dict[str, Any]:
         """The best checkpoint's weights, as a state dict."""

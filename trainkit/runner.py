@@ -87,6 +87,10 @@ class Runner:
             self.ranks.copy_first(list(model.to(self.device).state_dict().values()))
         undo.enter_context(mode(self.model, training=True))
         undo.enter_context(self.task.speed_up(self.model, config))
+        if config.int16 is True:
+            from trainkit.linear import int16_layers  # numba is slow to import
+
+            undo.enter_context(int16_layers(self.model))
 
     def recompute(self) -> None:
         """Switch on activation checkpointing."""

@@ -338,5 +338,5 @@ class Session:
             self.say(note)
         self.say(
             f"{f'Resuming from step {training.step}' if training.step else 'Training'} on {where} in "
-            f"{config.precision}{why}."
+            f"{config.precision}{why}." + " Large matrix products use int16." * bool(config.int16)
         )

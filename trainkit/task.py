@@ -28,6 +28,7 @@ class Task:
     lr_factor = 1.0  # the default rate, as a multiple of the optimizer's own
     targets_per_row = 1.0  # roughly; it keeps the summed loss within the range of fp16
     only_trainable = False  # whether checkpoints leave out the frozen weights
+    int16 = False  # whether `int16="auto"` may apply: the user's own code might not expect it
     tokenizer: Any = None
 
     def __init__(self, model: nn.Module, train: Any, valid: Any = None) -> None:
