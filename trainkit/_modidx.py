@@ -670,7 +670,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                    'trainkit.products._put': ('products.html#_put', 'trainkit/products.py'),
                                    'trainkit.products._round_columns': ('products.html#_round_columns', 'trainkit/products.py'),
                                    'trainkit.products._round_rows': ('products.html#_round_rows', 'trainkit/products.py'),
-                                   'trainkit.products._share': ('products.html#_share', 'trainkit/products.py'),
                                    'trainkit.products._tile': ('products.html#_tile', 'trainkit/products.py'),
                                    'trainkit.products.int16_addmm': ('products.html#int16_addmm', 'trainkit/products.py')},
             'trainkit.progress': { 'trainkit.progress.Progress': ('progress.html#progress', 'trainkit/progress.py'),

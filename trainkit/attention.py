@@ -26,9 +26,11 @@ from trainkit.lanes import (
     load,
     part,
     places,
+    prefetch,
     read,
     spread,
     store,
+    transpose,
     write,
 )
 from .parallel import Kernel
@@ -57,16 +59,15 @@ def _multiply(out: Matrix, a: Matrix, transposed: bool, b: Matrix, rows: int, de
 def _copy(to: Matrix, source: Matrix, rows: int) -> None:
     for row in range(rows):
         for column in range(0, to.width, LANES):
+            prefetch(source, row + 8, column), prefetch(to, row + 8, column)
             write(to, row, column, read(source, row, column))
 
 
 @compiled
 def _transpose(to: Matrix, source: Matrix, rows: int) -> None:
-    for column in range(source.width):  # spare lanes go unused, but stray bits in them could be slow to multiply
-        store(floats(to.address) + column * LANES, spread(0))
-    for row in range(rows):
-        for column in range(source.width):
-            floats(to.address)[column * LANES + row] = floats(source.address)[row * source.step + column]
+    # Spare rows go unused, but stray bits in them could be slow to multiply.
+    _copy(part(source, rows, 0, source.width), Matrix(0, 0, 0, 4), LANES - rows)
+    transpose(floats(to.address), LANES, floats(source.address), source.step, LANES, source.width)
 
 
 @compiled

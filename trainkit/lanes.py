@@ -237,14 +237,16 @@ def write(_: Any, matrix: Any, row: Any, column: Any, x: Any) -> tuple:
 _SIDE = LANES // 2
 
 
-@intrinsic(prefer_literal=True)
-def prefetch(_: Any, pointer: Any, level: Any) -> tuple:
-    """Start to bring 64 bytes into the cache of `level` 1 or 2. Any address is safe."""
+@intrinsic
+def prefetch(_: Any, matrix: Any, row: Any, column: Any) -> tuple:
+    """Start to bring what `read` would read into the second cache. Any place is safe, even outside the matrix."""
 
     def generate(context: Any, code: Any, _: Any, values: list) -> None:
-        _call(code, "llvm.prefetch.p0", ir.VoidType(), values[0], *map(ir.IntType(32), (0, 4 - level.literal_value, 1)))
+        first, number = _locate(code, *values)[0], ir.IntType(32)
+        for line in range(0, 4 * LANES, 64):
+            _call(code, "llvm.prefetch.p0", ir.VoidType(), code.gep(first, [number(line)]), *map(number, (0, 2, 1)))
 
-    return types.void(pointer, level), generate
+    return types.void(matrix, types.int64, types.int64), generate
 
 
 @intrinsic

@@ -47,9 +47,9 @@ _TINY = 1e-37  # keeps a length from being zero, and a square from being slow
 def _round_rows(to: Any, units: Any, x: Matrix, rows: int) -> None:
     """Each row as pairs of integers, and what 1 stands for in it."""
     for row in range(rows):
-        squares, ahead = spread(_TINY), floats(x.address) + (row + 2) * x.step
+        squares = spread(_TINY)
         for at in range(0, x.width, LANES):
-            prefetch(ahead + at, 2), prefetch(ahead + (at + 16), 2)
+            prefetch(x, row + 3, at)
             value = read(x, row, at)
             squares += value * value
         units[row] = math.sqrt(total(squares)) * (1 / LENGTH)
@@ -65,8 +65,7 @@ def _round_columns(to: Any, units: Any, x: Matrix, depth: int) -> None:
     for first in range(0, STRIP, 2 * LANES):
         second, s, t = first + LANES, spread(_TINY), spread(_TINY)
         for row in range(depth):
-            for line in range(0, 2 * LANES, 16):
-                prefetch(floats(x.address) + ((row + 8) * x.step + first + line), 2)
+            prefetch(x, row + 16, first), prefetch(x, row + 16, second)
             a, b = read(x, row, first), read(x, row, second)
             s, t = s + a * a, t + b * b
         store(units + first, root(s) / LENGTH), store(units + second, root(t) / LENGTH)
@@ -89,17 +88,13 @@ def _put(to: Any, s: Any, t: Any, unit: float, units: Any, add: bool) -> None:
 
 
 @compiled
-def _tile(out: Matrix, add: bool, a: Any, a_units: Any, b: Any, b_units: Any, pairs: int, soon: Matrix) -> None:
+def _tile(out: Matrix, add: bool, a: Any, a_units: Any, b: Any, b_units: Any, pairs: int) -> None:
     s0 = s1 = s2 = s3 = s4 = s5 = t0 = t1 = t2 = t3 = t4 = t5 = spread(0)
     to, step = floats(out.address), out.step
-    for turn in range(-(-pairs // 16)):
-        for line in range(0, _WIDE * (turn < TALL), 16):
-            prefetch(to + (turn * step + line), 2)
-        for line in range(0, STRIP * (turn < soon.width), 16):
-            prefetch(floats(soon.address) + (turn * soon.step + line), 2)
-        for _ in range(min(16, pairs - 16 * turn)):
-            for line in range(0, _WIDE, 16):
-                prefetch(b + (8 * STRIP + line), 1)
+    for row in range(TALL):  # a row at a time, since many requests at once would hold up the loop
+        for column in range(0, _WIDE, LANES):
+            prefetch(out, row, column)
+        for _ in range(pairs * row // TALL, pairs * (row + 1) // TALL):
             x, y = load(b), load(b + LANES)
             s0, t0 = dot(s0, a[0], x), dot(t0, a[0], y)
             s1, t1 = dot(s1, a[_PITCH], x), dot(t1, a[_PITCH], y)
@@ -117,14 +112,6 @@ def _tile(out: Matrix, add: bool, a: Any, a_units: Any, b: Any, b_units: Any, pa
 
 # %% ../nbs/27_products.ipynb #87877607
 BLOCK = 960  # the most rows in a task: once rounded, they fit a core's second cache
-
-
-@compiled
-def _share(b: Matrix, turned: bool, row: int, column: int, depth: int, number: int) -> Matrix:
-    """One of `STRIP` shares of a strip, as `width` runs of `STRIP` values."""
-    runs = -(-depth // STRIP)
-    first = part(b, column + number, row, 0) if turned else part(b, row + number * runs, column, 0)
-    return Matrix(first.address, STRIP if turned else b.step, runs * (number < STRIP), 4)
 
 
 @Kernel
@@ -172,15 +159,13 @@ def _product(
                 _round_columns(right, b_units, part(b, start, strip, count), depth)
             for at in range(0, STRIP, LANES):
                 store(b_units + at, load(b_units + at) * alpha)
-            following = (start, strip + STRIP) if strip + STRIP < last else (start + stretch, first)
 
             for row in range(0, rows, TALL):
-                soon = _share(b, b_turned, *following, depth, row // TALL)
                 for at in range(0, count, _WIDE):
                     place = part(out, top + row, strip + at, _WIDE)
                     fits = place.width == _WIDE and row + TALL <= rows
                     factors = left + row * _PITCH, a_units + row, right + at, b_units + at
-                    _tile(place if fits else edge, add and fits, *factors, pairs, soon)
+                    _tile(place if fits else edge, add and fits, *factors, pairs)
                     for each in range(0 if fits else min(TALL, rows - row)):
                         for column in range(0, place.width, LANES):
                             x = read(edge, each, column)
