@@ -20,7 +20,7 @@ from pathlib import Path
 import psutil
 import torch
 
-# %% ../nbs/00_hardware.ipynb #12a0b2c9
+# %% ../nbs/00_hardware.ipynb #6838327b
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 KINDS = ("cuda", "xpu", "mps", "cpu")  # in order of preference
 
@@ -29,7 +29,7 @@ KINDS = ("cuda", "xpu", "mps", "cpu")  # in order of preference
 class Device:
     """One device. Memory is in bytes. `native` lists the precisions that run at full speed.
 
-    `int16` is whether it is a CPU that multiplies 16-bit integers faster than fp32.
+    `int16` is whether it is a CPU that multiplies 16-bit integers at least as fast as any floats.
     """
 
     name: str
@@ -100,7 +100,7 @@ def host_memory(root: Path = Path("/")) -> tuple[int, int]:
             total, free = min(total, int(limit[0])), min(free, int(limit[0]) - int(used[0]) + cache)
     return total, max(min(free, total), 0)
 
-# %% ../nbs/00_hardware.ipynb #e56cb2bc
+# %% ../nbs/00_hardware.ipynb #78e078d2
 def _describe(device: torch.device) -> Device:
     if device.type == "cpu":
         flags = torch.cpu.get_capabilities()
@@ -123,8 +123,8 @@ def _describe(device: torch.device) -> Device:
         precision, reason = "fp16", "it has no native bf16; fp16 runs with loss scaling"
     else:
         precision, reason = "fp32", "it has no native bf16, and emulated half precision is slower"
-    int16 = device.type == "cpu" and any(flags.get(flag) for flag in ("avx512_vnni", "avx_vnni"))
-    return Device(str(device), label, total, free, precision, reason, native, int16)
+    int16 = device.type == "cpu" and (flags.get("avx512_vnni") or flags.get("avx_vnni")) and not flags.get("amx_bf16")
+    return Device(str(device), label, total, free, precision, reason, native, bool(int16))
 
 
 def _found() -> list[torch.device]:

@@ -60,8 +60,8 @@ class _Products(torch.autograd.Function):
             gradients.append(gradient if old is None else None)
         return d_x, None, None, *gradients
 
-# %% ../nbs/27_linear.ipynb #7bd314c4
-FEWEST = 64  # rows
+# %% ../nbs/27_linear.ipynb #264b798a
+FEWEST = 32  # rows
 
 
 def _forward(layer: Any, *inputs: Tensor, **named: Tensor) -> Tensor:

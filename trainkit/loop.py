@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['HEADROOM', 'updates', 'resolve', 'weights_of', 'load_weights', 'Training']
 
-# %% ../nbs/11_loop.ipynb #9f11a2e4
+# %% ../nbs/11_loop.ipynb #470f639c
 import math
 import time
 from collections.abc import Iterator
@@ -17,8 +17,8 @@ import torch
 
 from .batches import Batches, is_stream
 from .config import Config
-from .hardware import host_memory, keeping_memory, pick_device
-from .modules import wide_layers
+from .hardware import Device, host_memory, keeping_memory, pick_device
+from .modules import is_mostly_wide, wide_layers
 from .optim import find_optimizer, make_optimizer, state_bytes
 from .randomness import seed_all
 from .ranks import local, sliced, whole
@@ -53,7 +53,15 @@ def updates(training: "Training") -> Iterator[dict[str, Any]]:
         record = {"step": training.step, "loss": loss, "lr": lr, "grad_norm": norm, "tokens": int(tokens)}
         yield record | {"seconds": training.seconds} | ({} if finite and targets else {"skipped": True})
 
-# %% ../nbs/11_loop.ipynb #c938aca7
+# %% ../nbs/11_loop.ipynb #bc1c2979
+def _int16_pays(config: Config, task: Task, device: Device) -> bool:
+    if not (device.int16 and task.int16 and config.fast and config.precision == "auto"):
+        return False
+    if device.precision == "fp32":
+        return bool(wide_layers(task.model))
+    return not config.lora and is_mostly_wide(task.model)  # bf16 halves frozen weights, and speeds up any product
+
+
 def resolve(config: Config, task: Task) -> Config:
     """`config` with every open choice made."""
     home = next(task.model.parameters(), torch.empty(0)).device
@@ -76,11 +84,8 @@ def resolve(config: Config, task: Task) -> Config:
     if not config.optimizer.startswith("custom:"):
         chosen["lr"] = float(f"{find_optimizer(config.optimizer).lr * task.lr_factor:.3g}")
     open_choices = {name: value for name, value in chosen.items() if asdict(config)[name] is None}
-    precision = device.precision if config.precision == "auto" else config.precision
-    pays = device.int16 and precision == "fp32" and bool(wide_layers(task.model))
-    int16 = (
-        pays and task.int16 and config.fast and config.precision == "auto" if config.int16 == "auto" else config.int16
-    )
+    int16 = _int16_pays(config, task, device) if config.int16 == "auto" else config.int16
+    precision = config.precision if config.precision != "auto" else "fp32" if int16 else device.precision
     return replace(config, **open_choices, device=device.name, precision=precision, int16=int16)
 
 
@@ -99,7 +104,7 @@ def load_weights(model: torch.nn.Module, weights: dict[str, Any], only_trainable
         {name: sliced(value, own[name]) for name, value in weights.items()}, strict=not only_trainable
     )
 
-# %% ../nbs/11_loop.ipynb #4054eff1
+# %% ../nbs/11_loop.ipynb #cd1d8063
 HEADROOM = 1.4  # activations take more than their own size: temporaries leave gaps between them
 
 
@@ -222,8 +227,10 @@ class Training(Runner):
     def gradient_norm(self) -> float:
         """The length of the whole gradient."""
         gradients = self._gradients()
-        if self.device == "cpu":  # a dot product uses every core, where a norm uses one
-            square = sum(float(flat.dot(flat)) for flat in (gradient.reshape(-1) for gradient in gradients))
+        if self.device == "cpu":  # a dot product uses every core, but norms take one call for all
+            large, small = ([g for g in gradients if (g.numel() > 2**17) == side] for side in (True, False))
+            square = sum(float(flat.dot(flat)) for flat in (gradient.reshape(-1) for gradient in large))
+            square += sum(float(norm) ** 2 for norm in (torch._foreach_norm(small) if small else []))
         else:
             square = float(torch.nn.utils.get_total_norm(gradients)) ** 2
         return math.sqrt(self.ranks.sum(square)[0] if self.caller else square)

@@ -23,7 +23,7 @@ from .config import Config
 from .hardware import PRECISIONS, pick_device
 from .modules import twin
 
-# %% ../nbs/25_models.ipynb #cef6a6ac
+# %% ../nbs/25_models.ipynb #4644c800
 @contextmanager
 def quiet() -> Iterator[None]:
     """Silence transformers' reports and bars. What matters in them is said by the recipes."""
@@ -87,7 +87,7 @@ def load_model(kind: str, name: Any, config: Config, **options: Any) -> tuple[nn
     Weights that will train are fp32. Under LoRA the frozen ones take the run's precision, or 4 bits.
     """
     device = pick_device(config.device)
-    precision = device.precision if config.precision == "auto" else config.precision
+    precision = config.precision if config.precision != "auto" else "fp32" if config.int16 is True else device.precision
     dtype = PRECISIONS[precision] if config.lora and precision == "bf16" and not config.shard else torch.float32
     if config.quantize:
         options["quantization_config"] = transformers.BitsAndBytesConfig(

@@ -54,7 +54,7 @@ def evals_without_gain(values: Sequence[float], direction: str, min_delta: float
         best, since = (value, 0) if value < best - min_delta else (best, since + 1)
     return since
 
-# %% ../nbs/15_session.ipynb #f37e2d10
+# %% ../nbs/15_session.ipynb #e0c2ad57
 SAVE_SECONDS = 180  # between checkpoints, unless `save_every` says otherwise
 MAX_BAD_STEPS = 10  # non-finite updates in a row before the run fails
 # A resume must keep these settings, as the saved state was made with them.
@@ -333,10 +333,12 @@ class Session:
                 stacklevel=1,
             )
         why = f", as {device.reason}" if self.asked.precision == "auto" else ""
+        if config.int16:
+            why = " with int16 products" + ", as that is its fastest arithmetic" * (self.asked.int16 == "auto")
         where = f"{device.name} ({device.label})" + f" with {self.ranks.size} processes" * (self.ranks.size > 1)
         for note in [] if training.step else self.task.notes:
             self.say(note)
         self.say(
             f"{f'Resuming from step {training.step}' if training.step else 'Training'} on {where} in "
-            f"{config.precision}{why}." + " Large matrix products use int16." * bool(config.int16)
+            f"{config.precision}{why}."
         )
