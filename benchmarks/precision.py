@@ -21,7 +21,8 @@ WAYS: dict[str, dict[str, Any]] = {
 def gradient(job: dict[str, Any], settings: dict[str, Any]) -> tuple[float, dict[str, torch.Tensor]]:
     """The loss and the gradient on the job's first batch, without dropout."""
     settings = settings | {"device": "cpu", "valid": 0, "shuffle": False, "batch_size": job["batch_size"]}
-    plan = trial_job(job["model"], job["rows"], "classify" if job["labels"] else "finetune", settings | {"max_length": 256}, twin)
+    recipe = "classify" if job["labels"] else "finetune"
+    plan = trial_job(job["model"], job["rows"], recipe, settings | {"max_length": 256}, twin)
     with trial(plan.task(), plan) as training, mode(training.model, training=False):
         loss, targets, _ = training.accumulate(training.next_batch(), 1.0)
         return loss / targets, {name: p.grad.double() for name, p in training.model.named_parameters()}

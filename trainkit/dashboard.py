@@ -58,7 +58,7 @@ def write_call(function: str, arguments: dict[str, Any]) -> str:
         lines[-1] += part
     return "\n".join([f"from trainkit import {function}", "", f"run = {function}(", *lines, ")", "run"])
 
-# %% ../nbs/49_dashboard.ipynb #bc6c286f
+# %% ../nbs/49_dashboard.ipynb #365192d9
 _MAIN = {
     "steps": "Steps",
     "epochs": "Epochs",
@@ -148,6 +148,8 @@ class Dashboard(View):
             settings["optimizer"] = find_optimizer(settings["optimizer"]).name
         if "precision" in settings:  # as in a call, a precision that is asked for is exact
             settings.setdefault("int16", False)
+        elif settings.get("int16"):
+            settings["precision"] = "fp32"
         menus = {
             "precision": hardware.precision,
             "int16": hardware.int16,

@@ -16,7 +16,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-# %% ../nbs/07_modules.ipynb #be8cbf73
+# %% ../nbs/07_modules.ipynb #3a991e47
 @contextmanager
 def swapped(owner: Any, name: str, value: Any) -> Iterator[None]:
     """Give one object another attribute, such as another `forward`, for the length of a block."""
@@ -75,7 +75,7 @@ def wide_layers(model: nn.Module) -> list[nn.Module]:
 
 def is_mostly_wide(model: nn.Module) -> bool:
     """Whether the wide layers hold nine tenths of the weights that are multiplied, which an embedding's are not."""
-    wide = {layer.weight for layer in wide_layers(model)}
+    wide: set = {layer.weight for layer in wide_layers(model)}
     tables = {each.weight for each in model.modules() if isinstance(each, nn.Embedding)}
     return sum(p.numel() for p in wide) > 9 * sum(p.numel() for p in set(model.parameters()) - wide - tables)
 
