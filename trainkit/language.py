@@ -94,10 +94,10 @@ def why_not_fast(model: Any, max_length: int) -> str:
     except Exception as error:
         return f"it does not take packed rows ({type(error).__name__})"
 
-# %% ../nbs/29_language.ipynb #22d8edfb
+# %% ../nbs/29_language.ipynb #90cec2c4
 # A CPU multiplies matrices at full speed from a few hundred tokens on, so a longer pass only takes more memory.
-PASS_TOKENS = 512
-PASS_VALUES = 2**23  # tokens x layers x width: a small model takes more tokens, as it has less memory to save
+PASS_TOKENS = 352
+PASS_VALUES = 6_000_000  # tokens x layers x width: a small model takes more tokens, as it has less memory to save
 
 
 class Language(Recipe):
