@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['Factory', 'BUILT_IN', 'OPTIMIZERS', 'trial', 'weights_in', 'any_sharded', 'can_page', 'OptimizerRow']
 
-# %% ../nbs/02_optim_table.ipynb #2f77b95f
+# %% ../nbs/02_optim_table.ipynb #df1def3a
 import copyreg
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -45,7 +46,7 @@ def _fuses(kind: Factory, device: torch.device, dtype: torch.dtype) -> bool:
         return False
     return torch.allclose(fused, plain, atol=0.03)
 
-# %% ../nbs/02_optim_table.ipynb #a272bf37
+# %% ../nbs/02_optim_table.ipynb #9f5efbac
 def weights_in(groups: list[dict]) -> list[Tensor]:
     """The parameters of all the groups."""
     return [parameter for group in groups for parameter in group["params"]]
@@ -87,6 +88,10 @@ def can_page(device: torch.device) -> bool:
 def _reduce(optimizer: Optimizer) -> tuple:
     kept = {key: value for key, value in vars(optimizer).items() if not key.startswith("_") and key != "step"}
     return object.__new__, (type(optimizer),), kept
+
+
+# On some CPUs, importing bitsandbytes, as peft does too, warns about an inference kernel that training never calls.
+logging.getLogger("bitsandbytes.backends.cpu.ops").addFilter(lambda record: "gemm_4bit_forward" not in str(record.msg))
 
 
 def _bnb(name: str, paged: bool, groups: list[dict], **hyper: Any) -> Optimizer:
