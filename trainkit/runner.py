@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ADVICE', 'is_out_of_memory', 'release', 'Runner']
 
-# %% ../nbs/10_runner.ipynb #138306ce
+# %% ../nbs/10_runner.ipynb #10708456
 import gc
 import math
 import traceback
@@ -13,10 +13,10 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, Self
+from weakref import WeakSet
 
 import torch
 from torch import nn
-from torch.multiprocessing.reductions import StorageWeakRef
 
 from .batches import Batches, to_device
 from .config import Config
@@ -42,7 +42,7 @@ def release(error: BaseException | None) -> None:
         traceback.clear_frames(error.__traceback__)
         error = error.__context__
 
-# %% ../nbs/10_runner.ipynb #99c0c657
+# %% ../nbs/10_runner.ipynb #ce2cc167
 class Runner:
     """A task on its device, for the length of a `with` block. The model is then given back as it was."""
 
@@ -177,17 +177,20 @@ class Runner:
 
     def activation_bytes(self, keys: list) -> int:
         """What a forward pass on these training rows keeps for its backward pass. Here it is counted and let go."""
-        sizes = {StorageWeakRef(p.untyped_storage()): 0 for p in self.model.parameters() if not self.caller}
+        # Not torch's StorageWeakRef, which pins a small block beside each freed tensor, so that its gap is not reused.
+        seen, sizes = WeakSet(p.untyped_storage() for p in self.model.parameters() if not self.caller), []
 
         def count(tensor: torch.Tensor) -> None:
-            sizes.setdefault(StorageWeakRef(tensor.untyped_storage()), tensor.untyped_storage().nbytes())
+            if (storage := tensor.untyped_storage()) not in seen:
+                seen.add(storage)
+                sizes.append(storage.nbytes())
 
         with ExitStack() as stack, seeded(0), torch.autograd.graph.saved_tensors_hooks(count, lambda nothing: nothing):
             for module in self.model.modules():
                 if isinstance(module, nn.modules.batchnorm._NormBase):  # its running statistics must not see this pass
                     stack.enter_context(mode(module, training=False))
             self.call(self.task.loss, self.task.batch(self.task.train, keys), len(keys))
-        return sum(sizes.values())
+        return sum(sizes)
 
 
 def _added(scores: list[dict[str, Any]]) -> dict[str, Any]:
