@@ -40,7 +40,7 @@ from trainkit.widgets import (
     visible,
 )
 
-# %% ../nbs/46_pickers.ipynb #ff208618
+# %% ../nbs/46_pickers.ipynb #8cc80445
 def _size(count: float) -> str:
     for unit, size in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
         if count >= size:
@@ -62,7 +62,9 @@ class HardwarePicker(View):
         self.threads = ui.Dropdown(
             description="Threads", options=[("auto", None), *((str(n + 1), n + 1) for n in range(found.cores))], index=0
         )
-        self.int16 = ui.Checkbox(description="int16 products: faster, and less exact than fp32", indent=False)
+        self.int16 = ui.Checkbox(
+            description="int16 products: faster, and less exact than fp32", indent=False, layout={"width": "auto"}
+        )
         self.reasons, self.speeds = ui.HTML(), Slot()
         menus = self.precision, self.threads, self.processes
         self.arrange(
