@@ -281,6 +281,13 @@ def test_estimate_counts_what_a_run_then_holds(tokenizer):
     assert not Path("runs").exists()
 
 
+def test_estimate_counts_what_comes_into_the_process_with_the_model(tokenizer, monkeypatch):
+    sizes = iter([10**8, 3 * 10**8])  # before and after loading
+    monkeypatch.setattr("trainkit.estimates.used_memory", lambda device: next(sizes))
+    plan = estimate(transformer(), pairs(), tokenizer=tokenizer, steps=1, device="cpu")
+    assert plan.overhead + plan.weights == 3 * 10**8
+
+
 def test_estimate_plans_for_a_lighter_batch_that_runs_whole(tokenizer, monkeypatch):
     monkeypatch.setattr("trainkit.language.PASS_VALUES", 0)
     monkeypatch.setattr("trainkit.language.PASS_TOKENS", 50)

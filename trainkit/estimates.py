@@ -22,13 +22,13 @@ from .modules import twin
 from .optim import state_bytes
 from .tuning import trial, trial_job
 
-# %% ../nbs/39_estimates.ipynb #4b92a4ec
+# %% ../nbs/39_estimates.ipynb #6d837b34
 PARTS = ("weights", "gradients", "optimizer", "activations", "overhead")
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """Peak memory in bytes by part, and the time of the run. `overhead` is the process before the model is in it."""
+    """Peak memory in bytes by part, and the time of the run. `overhead` is the process without the model."""
 
     weights: int
     gradients: int
@@ -129,10 +129,12 @@ def estimate(
             trained = (0, 0) if config.lora else (size, state_bytes(shapes, name))
             return _advise(Estimate(size, *trained, 0, held, available), 0, 1, adaptable)
     task = job.task()
+    loaded = used_memory(device.name)
     with trial(task, replace(job, optimizer=None, config=replace(config, optimizer=name))) as training:
         weights = sum(t.nbytes for t in [*task.model.parameters(), *task.model.buffers()])
         if model is not None and not is_named(model) and next(model.parameters()).device == torch.device(device.name):
             held -= sum(p.nbytes for p in model.parameters())
+        held = max(held, loaded - weights)  # with a model come its tokenizer and more libraries
         keys, tokens = _sizes(training)
         gradients = sum(p.nbytes for p in training.parameters)
         # Beside what is kept, a backward pass works on about one more copy of the largest weight.
