@@ -332,6 +332,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                    'trainkit.hardware._cgroups': ('hardware.html#_cgroups', 'trainkit/hardware.py'),
                                    'trainkit.hardware._describe': ('hardware.html#_describe', 'trainkit/hardware.py'),
                                    'trainkit.hardware._found': ('hardware.html#_found', 'trainkit/hardware.py'),
+                                   'trainkit.hardware._int16': ('hardware.html#_int16', 'trainkit/hardware.py'),
                                    'trainkit.hardware._read': ('hardware.html#_read', 'trainkit/hardware.py'),
                                    'trainkit.hardware.autocast': ('hardware.html#autocast', 'trainkit/hardware.py'),
                                    'trainkit.hardware.detect_hardware': ('hardware.html#detect_hardware', 'trainkit/hardware.py'),

@@ -12,10 +12,11 @@ import math
 import os
 import platform
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
@@ -101,6 +102,16 @@ def host_memory(root: Path = Path("/")) -> tuple[int, int]:
     return total, max(min(free, total), 0)
 
 # %% ../nbs/00_hardware.ipynb #78e078d2
+def _int16(flags: Mapping[str, Any]) -> bool:
+    if flags.get("avx512_vnni") or flags.get("avx_vnni"):
+        return not flags.get("amx_bf16")
+    if not (flags.get("avx2") and flags.get("sse4a")):  # only AMD has the latter
+        return False
+    from llvmlite.binding import get_host_cpu_name
+
+    return get_host_cpu_name() == "znver3"  # takes two instructions for VNNI's one, but runs four in a cycle
+
+
 def _describe(device: torch.device) -> Device:
     if device.type == "cpu":
         flags = torch.cpu.get_capabilities()
@@ -123,8 +134,7 @@ def _describe(device: torch.device) -> Device:
         precision, reason = "fp16", "it has no native bf16; fp16 runs with loss scaling"
     else:
         precision, reason = "fp32", "it has no native bf16, and emulated half precision is slower"
-    int16 = device.type == "cpu" and (flags.get("avx512_vnni") or flags.get("avx_vnni")) and not flags.get("amx_bf16")
-    return Device(str(device), label, total, free, precision, reason, native, bool(int16))
+    return Device(str(device), label, total, free, precision, reason, native, device.type == "cpu" and _int16(flags))
 
 
 def _found() -> list[torch.device]:

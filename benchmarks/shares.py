@@ -1,0 +1,48 @@
+"""Where trainkit's time goes on a CPU, in the jobs of speed.py: python benchmarks/shares.py DATA [JOB ...]."""
+
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import contenders
+import pandas as pd
+from speed import JOBS, prepare
+
+from trainkit.loop import Training
+from trainkit.modules import swapped
+from trainkit.parallel import Kernel
+
+PARTS = {"trainkit.products": "int16 products", "trainkit.attention": "attention"}
+
+
+def shares(job: dict[str, Any]) -> pd.Series:
+    """Percent of the benchmark's time, from a timer around each kernel and each step of the optimizer."""
+    seconds: Counter = Counter()
+
+    def timed(function: Callable) -> Callable:
+        def call(owner: Any, *arguments: Any) -> Any:
+            start, result = time.perf_counter(), function(owner, *arguments)
+            part = PARTS.get(owner.work.__module__, "other kernels") if isinstance(owner, Kernel) else "optimizer"
+            seconds[part] += (time.perf_counter() - start) * (len(contenders.MARKS) == 1)  # while the clock runs
+            return result
+
+        return call
+
+    contenders.MARKS.clear()
+    with ExitStack() as undo, tempfile.TemporaryDirectory() as out:
+        for owner, name in [(Kernel, "__call__"), (Training, "gradient_norm"), (Training, "apply")]:
+            undo.enter_context(swapped(owner, name, timed(getattr(owner, name))))
+        contenders.trainkit(job | {"out": out})
+    whole = contenders.MARKS[1] - contenders.MARKS[0]
+    return 100 * pd.Series(seconds | Counter({"Python and torch": whole - seconds.total()})) / whole
+
+
+if __name__ == "__main__":
+    jobs = [JOBS[name] | {"name": name, "seed": 0, "dropout": True} for name in sys.argv[2:] or JOBS]
+    table = pd.DataFrame({job["name"]: shares(prepare(job, Path(sys.argv[1]))) for job in jobs})
+    print(table.T.fillna(0).round().astype(int).to_string())
