@@ -25,8 +25,8 @@ def shares(job: dict[str, Any]) -> pd.Series:
     seconds: Counter = Counter()
 
     def timed(function: Callable) -> Callable:
-        def call(owner: Any, *arguments: Any) -> Any:
-            start, result = time.perf_counter(), function(owner, *arguments)
+        def call(owner: Any, *arguments: Any, **options: Any) -> Any:
+            start, result = time.perf_counter(), function(owner, *arguments, **options)
             part = PARTS.get(owner.work.__module__, "other kernels") if isinstance(owner, Kernel) else "optimizer"
             seconds[part] += (time.perf_counter() - start) * (len(contenders.MARKS) == 1)  # while the clock runs
             return result

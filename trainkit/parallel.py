@@ -6,9 +6,9 @@
 __all__ = ['DTYPES', 'readable', 'Kernel']
 
 # %% ../nbs/26_parallel.ipynb #1b5cddb7
-import ctypes
 import inspect
 import struct
+from array import array
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
@@ -39,8 +39,13 @@ def _kinds(work: Callable) -> list[type]:
 @intrinsic
 def _claim(_: Any, counter: Any) -> tuple:
     return types.int64(counter), lambda context, code, _, v: code.atomic_rmw(
-        "add", v[0], context.get_constant(types.int64, 1), "monotonic"
+        "add", v[0], context.get_constant(types.int64, 1), "acq_rel"
     )
+
+
+@intrinsic
+def _look(_: Any, counter: Any) -> tuple:
+    return types.int64(counter), lambda context, code, _, v: code.load_atomic(v[0], "acquire", 8)
 
 
 @intrinsic
@@ -51,15 +56,28 @@ def _unpack(_: Any, pointer: Any, work: Any) -> tuple:
     return types.Tuple([_KINDS[kind][0] for kind in _kinds(work.typing_key)])(pointer, work), generate
 
 
+_OPTIONS = {"_nrt": False, "error_model": "numpy"}
 _work: Any = None  # each kernel compiles a copy of `_loop` that has its own
 
 
 def _loop(address: int) -> None:
     job = integers(address)
-    thread, task = _claim(job), _claim(job + 1)
-    while task < job[2]:
-        _work(task, thread, *_unpack(job + 3, _work))
-        task = _claim(job + 1)
+    tasks, early, threads = job[0], job[1], job[2]
+    begun, done, taken = job + 4, job + 5, job + 6
+    thread, arguments = _claim(job + 3), _unpack(taken + threads, _work)
+    task = _claim(begun)
+    while task < early:
+        _work(task - early, thread, *arguments)
+        task, _ = _claim(begun), _claim(done)
+    while _look(done) < early:
+        pass
+    for turn in range(threads):
+        owner = (thread + turn) % threads
+        first, last = tasks * owner // threads, tasks * (owner + 1) // threads
+        task = first + _claim(taken + owner)
+        while task < last:
+            _work(task, thread, *arguments)
+            task = first + _claim(taken + owner)
 
 
 def readable(tensor: Tensor) -> bool:
@@ -81,16 +99,17 @@ class Kernel:
 
     def __init__(self, work: Callable) -> None:
         self.work, self.kinds = compiled(work), _kinds(work)
-        self.layout = struct.Struct("3q" + "".join(_KINDS[kind][1] for kind in self.kinds))
+        self.layout = "".join(_KINDS[kind][1] for kind in self.kinds)
 
-    def __call__(self, tasks: int, *arguments: Tensor | float | None) -> None:
+    def __call__(self, tasks: int, *arguments: Tensor | float | None, early: int = 0) -> None:
+        """Do the tasks from 0 on, once those from `-early` to -1 are all done."""
         if torch.is_grad_enabled():
             raise NotImplementedError("The fast path has no second derivatives: train with fast=False.")
-        values: list = [0, 0, tasks]
+        threads, values = torch.get_num_threads() if tasks > 1 else 1, []
         for kind, argument in zip(self.kinds, arguments, strict=True):
-            values += _matrix(argument) if kind is Matrix else [argument]
-        job = ctypes.create_string_buffer(self.layout.pack(*values))
-        on_threads(self.code, ctypes.addressof(job), torch.get_num_threads() if tasks > 1 else 1)
+            values += _matrix(argument) if kind is Matrix else (argument,)
+        job = array("q", struct.pack(f"3q{24 + 8 * threads}x{self.layout}", tasks, early, threads, *values))
+        on_threads(self.code, job.buffer_info()[0], threads)
 
     @cached_property
     def code(self) -> Any:
@@ -101,5 +120,5 @@ class Kernel:
             used = [each for each in self.work.__globals__.values() if inspect.isfunction(each)]
             sources = b"".join(Path(path).read_bytes() for path in sorted({*map(inspect.getfile, [self.work, *used])}))
             loop.__qualname__ = f"{self.work.__name__}_{LANES}_{xxhash.xxh32_hexdigest(sources)}"
-            return numba.cfunc("void(int64)", cache=True, _nrt=False)(loop)
-        return numba.cfunc("void(int64)", _nrt=False)(loop)
+            return numba.cfunc("void(int64)", cache=True, **_OPTIONS)(loop)
+        return numba.cfunc("void(int64)", **_OPTIONS)(loop)
