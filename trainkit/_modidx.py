@@ -427,6 +427,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                  'trainkit.labels.tokenise': ('labels.html#tokenise', 'trainkit/labels.py')},
             'trainkit.lanes': { 'trainkit.lanes.Matrix': ('lanes.html#matrix', 'trainkit/lanes.py'),
                                 'trainkit.lanes._Lanes': ('lanes.html#_lanes', 'trainkit/lanes.py'),
+                                'trainkit.lanes._access': ('lanes.html#_access', 'trainkit/lanes.py'),
                                 'trainkit.lanes._call': ('lanes.html#_call', 'trainkit/lanes.py'),
                                 'trainkit.lanes._define': ('lanes.html#_define', 'trainkit/lanes.py'),
                                 'trainkit.lanes._lanewise': ('lanes.html#_lanewise', 'trainkit/lanes.py'),

@@ -180,15 +180,38 @@ load = intrinsic(lambda _, pointer: (lanes(pointer), lambda context, code, _, v:
 store = intrinsic(lambda _, pointer, x: (types.void(pointer, lanes), lambda context, code, _, v: _store(code, *v)))
 
 
-def _locate(code: Any, matrix: Any, row: Any, column: Any) -> tuple:
-    """A pointer to an entry, the bytes left in its row, whether they fill too few lanes, and whether it is bf16."""
-    address, step, width, itemsize = cgutils.unpack_tuple(code, matrix)
-    address, left = (
-        code.add(address, code.mul(code.add(code.mul(row, step), column), itemsize)),
-        code.sub(width, column),
-    )
-    short, half = code.icmp_signed("<", left, left.type(LANES)), code.icmp_signed("==", itemsize, left.type(2))
-    return code.inttoptr(address, cgutils.voidptr_t), code.mul(left, itemsize), short, half
+def _locate(code: Any, matrix: Any, row: Any, column: Any, kind: Any = None) -> Any:
+    """A pointer to an entry. It costs less if the `kind` of entry is known."""
+    address, step, _, itemsize = cgutils.unpack_tuple(code, matrix)
+    start = code.inttoptr(code.add(address, code.mul(row, code.mul(step, itemsize))), cgutils.voidptr_t)
+    if kind is None:
+        return code.gep(start, [code.mul(column, itemsize)])
+    return code.gep(code.bitcast(start, kind.element.as_pointer()), [column])
+
+
+def _access(code: Any, matrix: Any, row: Any, column: Any, move: Callable, reading: bool) -> None:
+    """Emit `move(pointer, kind)`, for as much as is left of the row. Whole lanes of fp32 take a single test."""
+    _, _, width, itemsize = cgutils.unpack_tuple(code, matrix)
+    half, last = code.icmp_signed("==", itemsize, width.type(2)), code.sub(width, width.type(LANES))
+    with code.if_else(code.icmp_signed("<=", column, code.select(half, width.type(-1), last)), True) as (usual, other):
+        with usual:
+            move(_locate(code, matrix, row, column, _FLOATS), _FLOATS)
+        with other, code.if_then(code.icmp_signed("<", column, width)):
+            pointer, spare = _locate(code, matrix, row, column), cgutils.alloca_once(code, _FLOATS)
+            short, left = code.icmp_signed(">", column, last), code.mul(code.sub(width, column), itemsize)
+            if reading:
+                with code.if_then(short, likely=False):
+                    code.store(_FLOATS(None), spare)
+                    cgutils.raw_memcpy(code, spare, pointer, left, 1)
+            place = code.select(short, code.bitcast(spare, pointer.type), pointer)
+            with code.if_else(half) as (bf16, fp32):
+                with bf16:
+                    move(place, _HALVES)
+                with fp32:
+                    move(place, _FLOATS)
+            if not reading:
+                with code.if_then(short, likely=False):
+                    cgutils.raw_memcpy(code, pointer, spare, left, 1)
 
 
 @intrinsic
@@ -196,18 +219,14 @@ def read(_: Any, matrix: Any, row: Any, column: Any) -> tuple:
     """`matrix[row, column : column + LANES]`."""
 
     def generate(context: Any, code: Any, _: Any, values: list) -> Any:
-        pointer, left, short, half = _locate(code, *values)
-        result, spare = cgutils.alloca_once_value(code, _FLOATS(None)), cgutils.alloca_once(code, _FLOATS)
-        with code.if_then(code.icmp_signed(">", left, left.type(0))):
-            with code.if_then(short, likely=False):
-                code.store(_FLOATS(None), spare)
-                cgutils.raw_memcpy(code, spare, pointer, left, 1)
-            source = code.select(short, code.bitcast(spare, pointer.type), pointer)
-            with code.if_else(half) as (bf16, fp32):
-                with bf16:
-                    _store(code, result, code.shl(code.zext(_load(code, source, _HALVES), _INTS), _INTS(16)))
-                with fp32:
-                    _store(code, result, _load(code, source))
+        def move(pointer: Any, kind: Any) -> None:
+            x = _load(code, pointer, kind)
+            code.store(
+                x if kind is _FLOATS else code.bitcast(code.shl(code.zext(x, _INTS), _INTS(16)), _FLOATS), result
+            )
+
+        result = cgutils.alloca_once_value(code, _FLOATS(None))
+        _access(code, values[0], values[1], values[2], move, True)
         return code.load(result)
 
     return lanes(matrix, types.int64, types.int64), generate
@@ -218,18 +237,15 @@ def write(_: Any, matrix: Any, row: Any, column: Any, x: Any) -> tuple:
     """`matrix[row, column : column + LANES] = x`."""
 
     def generate(context: Any, code: Any, _: Any, values: list) -> None:
-        (pointer, left, short, half), spare = _locate(code, *values[:3]), cgutils.alloca_once(code, _FLOATS)
-        with code.if_then(code.icmp_signed(">", left, left.type(0))):
-            target = code.select(short, code.bitcast(spare, pointer.type), pointer)
-            with code.if_else(half) as (bf16, fp32):
-                with bf16:  # round to nearest, ties to even
-                    bits = code.bitcast(values[3], _INTS)
-                    bits = code.add(code.add(bits, _INTS(0x7FFF)), code.and_(code.lshr(bits, _INTS(16)), _INTS(1)))
-                    _store(code, target, code.trunc(code.lshr(bits, _INTS(16)), _HALVES))
-                with fp32:
-                    _store(code, target, values[3])
-            with code.if_then(short, likely=False):
-                cgutils.raw_memcpy(code, pointer, spare, left, 1)
+        def move(pointer: Any, kind: Any) -> None:
+            x = values[3]
+            if kind is _HALVES:  # round to nearest, ties to even
+                bits = code.bitcast(x, _INTS)
+                bits = code.add(code.add(bits, _INTS(0x7FFF)), code.and_(code.lshr(bits, _INTS(16)), _INTS(1)))
+                x = code.trunc(code.lshr(bits, _INTS(16)), _HALVES)
+            _store(code, pointer, x)
+
+        _access(code, values[0], values[1], values[2], move, False)
 
     return types.void(matrix, types.int64, types.int64, lanes), generate
 
@@ -242,7 +258,7 @@ def prefetch(_: Any, matrix: Any, row: Any, column: Any) -> tuple:
     """Start to bring what `read` would read into the second cache. Any place is safe, even outside the matrix."""
 
     def generate(context: Any, code: Any, _: Any, values: list) -> None:
-        first, number = _locate(code, *values)[0], ir.IntType(32)
+        first, number = _locate(code, *values), ir.IntType(32)
         for line in range(0, 4 * LANES, 64):
             _call(code, "llvm.prefetch.p0", ir.VoidType(), code.gep(first, [number(line)]), *map(number, (0, 2, 1)))
 
