@@ -24,6 +24,7 @@ from .randomness import seed_all
 from .ranks import local, sliced, whole
 from .runner import Runner
 from .schedule import make_schedule
+from .stepping import fused_step, squared_length
 from .task import Task
 
 # %% ../nbs/11_loop.ipynb #9c5a3fa4
@@ -197,7 +198,7 @@ class Training(Runner):
         for parameter in self.parameters:
             parameter.grad = None
         task, pieces = self.task, self.micro_batches(self.task.train, keys)
-        loss, targets, tokens = 0.0, 0, 0
+        losses, targets, tokens = [], 0, 0
         try:
             for number, (piece, counts) in enumerate(pieces, 1):
                 batch = task.batch(task.train, piece)
@@ -210,11 +211,12 @@ class Training(Runner):
                 elif counts:
                     total.backward(torch.full_like(total, weight))
                 if counts:
-                    loss, targets = loss + total.detach(), targets + count
+                    losses.append(total.detach())
+                    targets = targets + count
         except BaseException:
             self._forget_batch()
             raise
-        return loss, targets, tokens
+        return sum(losses[1:], losses[0]) if losses else 0.0, targets, tokens
 
     def _forget_batch(self) -> None:
         for buffer, before in zip(self._statistics, self._before):
@@ -226,24 +228,18 @@ class Training(Runner):
 
     def gradient_norm(self) -> float:
         """The length of the whole gradient."""
-        gradients = self._gradients()
-        if self.device == "cpu":  # a dot product uses every core, but norms take one call for all
-            large, small = ([g for g in gradients if (g.numel() > 2**17) == side] for side in (True, False))
-            square = sum(float(flat.dot(flat)) for flat in (gradient.reshape(-1) for gradient in large))
-            square += sum(float(norm) ** 2 for norm in (torch._foreach_norm(small) if small else []))
-        else:
-            square = float(torch.nn.utils.get_total_norm(gradients)) ** 2
+        square = squared_length(self._gradients(), self.device == "cpu")
         return math.sqrt(self.ranks.sum(square)[0] if self.caller else square)
 
     def apply(self, factor: float) -> None:
         """Make the update, with the gradient times `factor`."""
         self.consistent = False
-        if factor != 1 and self._fused:  # a fused optimizer scales the gradient in its own pass
-            self.optimizer.grad_scale = torch.full((), 1 / factor, device=self.device)  # type: ignore[union-attr]
-        elif factor != 1 and (gradients := self._gradients()):
-            torch._foreach_mul_(gradients, factor)
-        self.optimizer.step()
-        vars(self.optimizer).pop("grad_scale", None)
+        if self._fused:
+            fused_step(self.optimizer, factor, self.device)
+        else:
+            if factor != 1 and (gradients := self._gradients()):
+                torch._foreach_mul_(gradients, factor)
+            self.optimizer.step()
         self.schedule.seek(self.schedule.last_epoch + 1)
         self.consistent, self.good_steps, self.bad_steps = True, self.good_steps + 1, 0
         if self.config.precision == "fp16" and self.good_steps % 2000 == 0:

@@ -52,7 +52,7 @@ def _supervised(output: torch.Tensor, target: torch.Tensor) -> tuple[torch.Tenso
     if target.is_floating_point():
         return F.mse_loss(output.reshape(target.shape), target) * len(target), len(target)
     total = F.cross_entropy(output.flatten(0, -2), target.flatten().long(), reduction="sum")
-    return total, int((target != IGNORE).sum())
+    return total, int(np.count_nonzero(target.numpy() != IGNORE) if target.is_cpu else (target != IGNORE).sum())
 
 # %% ../nbs/09_supervised.ipynb #2dd795a3
 class Fit(Task):
