@@ -766,6 +766,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                   'trainkit.rowwise._Residual.backward': ('rowwise.html#_residual.backward', 'trainkit/rowwise.py'),
                                   'trainkit.rowwise._Residual.forward': ('rowwise.html#_residual.forward', 'trainkit/rowwise.py'),
                                   'trainkit.rowwise._activate': ('rowwise.html#_activate', 'trainkit/rowwise.py'),
+                                  'trainkit.rowwise._activate_back': ('rowwise.html#_activate_back', 'trainkit/rowwise.py'),
                                   'trainkit.rowwise._add': ('rowwise.html#_add', 'trainkit/rowwise.py'),
                                   'trainkit.rowwise._curve': ('rowwise.html#_curve', 'trainkit/rowwise.py'),
                                   'trainkit.rowwise._normalise': ('rowwise.html#_normalise', 'trainkit/rowwise.py'),

@@ -213,7 +213,7 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, above: Tensor) -> tuple:
         cos, sin, *parts = ctx.saved_tensors
-        gradients = [each.new_empty(len(each), parts[0].shape[1]) for each in parts]
+        gradients = [each.new_empty(each.shape[0], parts[0].shape[1]) for each in parts]
         _launch(*ctx.how, cos, sin, *three(parts), above.contiguous(), *three(gradients))
         for index, each in enumerate(parts):
             if each.shape != gradients[index].shape:  # heads that share a key each have a gradient for it
@@ -238,7 +238,7 @@ def attention(
     sine of a rotary embedding, each of (tokens, size / 2).
     """
     tokens = sum(lengths)
-    if any(len(each) != tokens for each in (*parts, *turns) if each is not None):  # the kernel trusts its rows
+    if any(each.shape[0] != tokens for each in (*parts, *turns) if each is not None):  # the kernel trusts its rows
         raise ValueError(f"The rows' lengths add up to {tokens}, which is not the number of tokens.")
     options = causal, size**-0.5 if scale is None else scale, p, draw_seed(p)
     return _Attention.apply((lengths, size, options), *turns, *parts)

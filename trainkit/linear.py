@@ -26,14 +26,16 @@ def _marked(layer: nn.Module) -> bool:
 
 def addmm_for(layer: Any, x: Tensor) -> Callable[..., Tensor]:
     """`int16_addmm` if the layer is to use it, and it suits the matrix `x` of inputs; or else torch's `addmm_`."""
-    ours = _marked(layer) and len(x) >= FEWEST and x.dtype == layer.weight.dtype == torch.float32
-    usual = ours and readable(x) and readable(layer.weight) and not torch.is_autocast_enabled("cpu")
+    if not _marked(layer) or x.shape[0] < FEWEST or torch.is_autocast_enabled("cpu"):
+        return Tensor.addmm_
+    weight = layer.weight
+    usual = x.dtype is weight.dtype is torch.float32 and readable(x) and readable(weight)
     return int16_addmm if usual else Tensor.addmm_
 
 
-def _inward(layer: nn.Module, weight: Tensor) -> Tensor:
-    """A layer's weight, with a row for each input."""
-    return weight.T if type(layer) is nn.Linear else weight
+def _inward(layer: nn.Module, weight: Tensor, back: bool = False) -> Tensor:
+    """A layer's weight, with a row for each input; or on the way `back`, for each output."""
+    return weight.t() if (type(layer) is nn.Linear) != back else weight
 
 
 def _times(addmm: Callable, a: Tensor, b: Tensor, total: Tensor | None = None) -> Tensor:
@@ -53,10 +55,10 @@ class _Products(torch.autograd.Function):
         for (layer, addmm), weight, above, wanted in zip(ctx.ways, weights, aboves, ctx.needs_input_grad[3:]):
             addmm = Tensor.addmm_ if torch.is_grad_enabled() else addmm  # only torch's has a derivative of its own
             if ctx.needs_input_grad[0]:
-                d_x = _times(addmm, above, _inward(layer, weight).T, d_x)
+                d_x = _times(addmm, above, _inward(layer, weight, back=True), d_x)
             left, right = (above, x) if type(layer) is nn.Linear else (x, above)
-            old = layer.weight.grad if ctx.in_place and is_plain(layer.weight) else None
-            gradient = _times(addmm, left.T, right, old) if wanted else None
+            old = own.grad if ctx.in_place and is_plain(own := layer.weight) else None
+            gradient = _times(addmm, left.t(), right, old) if wanted else None
             gradients.append(gradient if old is None else None)
         return d_x, None, None, *gradients
 

@@ -28,6 +28,7 @@ from .lanes import LANES, Matrix, compiled, integers
 
 # %% ../nbs/26_parallel.ipynb #efff686d
 DTYPES = (torch.float32, torch.bfloat16)  # that a `Matrix` can be
+_PLAIN = (Tensor, torch.nn.Parameter)
 _KINDS = {int: (types.int64, "q"), bool: (types.int64, "q"), float: (types.float64, "d")}
 _KINDS[Matrix] = types.NamedUniTuple(types.int64, 4, Matrix), "4q"
 
@@ -82,12 +83,12 @@ def _loop(address: int) -> None:
 
 def readable(tensor: Tensor) -> bool:
     """Whether a kernel can read this tensor's memory."""
-    return type(tensor) in (Tensor, torch.nn.Parameter) and tensor.is_cpu and tensor.dtype in DTYPES
+    return type(tensor) in _PLAIN and tensor.is_cpu and tensor.dtype in DTYPES
 
 
 def _matrix(tensor: Any) -> tuple[int, int, int, int]:
-    if tensor is None:
-        return 0, 0, 0, 4
+    if tensor is None or type(tensor) is Matrix:
+        return tensor or (0, 0, 0, 4)
     steps, width = tensor.stride(), tensor.shape[-1]
     if not (readable(tensor) and len(steps) < 3 and (steps[-1] == 1 or width == 1)):
         raise TypeError(f"A kernel takes rows of fp32 or bf16 on the CPU, not {tensor.type()} with strides {steps}.")
@@ -98,16 +99,17 @@ class Kernel:
     """Decorates `work(task, thread, *arguments)`, with arguments annotated as `Matrix`, `int`, `bool` or `float`."""
 
     def __init__(self, work: Callable) -> None:
-        self.work, self.kinds = compiled(work), _kinds(work)
-        self.layout = "".join(_KINDS[kind][1] for kind in self.kinds)
+        self.work, kinds = compiled(work), _kinds(work)
+        self.layout = "".join(_KINDS[kind][1] for kind in kinds)
+        self.matrices = [place for place, kind in enumerate(kinds) if kind is Matrix][::-1]
 
-    def __call__(self, tasks: int, *arguments: Tensor | float | None, early: int = 0) -> None:
+    def __call__(self, tasks: int, *arguments: Tensor | Matrix | float | None, early: int = 0) -> None:
         """Do the tasks from 0 on, once those from `-early` to -1 are all done."""
         if torch.is_grad_enabled():
             raise NotImplementedError("The fast path has no second derivatives: train with fast=False.")
-        threads, values = torch.get_num_threads() if tasks > 1 else 1, []
-        for kind, argument in zip(self.kinds, arguments, strict=True):
-            values += _matrix(argument) if kind is Matrix else (argument,)
+        threads, values = torch.get_num_threads() if tasks > 1 else 1, list(arguments)
+        for place in self.matrices:
+            values[place : place + 1] = _matrix(values[place])
         job = array("q", struct.pack(f"3q{24 + 8 * threads}x{self.layout}", tasks, early, threads, *values))
         on_threads(self.code, job.buffer_info()[0], threads)
 

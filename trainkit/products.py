@@ -34,7 +34,7 @@ from trainkit.lanes import (
     transpose,
     write,
 )
-from .parallel import Kernel
+from .parallel import Kernel, readable
 
 # %% ../nbs/27_products.ipynb #86dd6b6a
 DEPTH, LENGTH = 384, 32700
@@ -170,8 +170,8 @@ _TALLEST = STRIP * 3 // 4  # rows in a task of the left factor
 def _product(
     task: int,
     thread: int,
-    rooms: int,
-    shared: int,
+    memory: int,
+    threads: int,
     left: bool,
     cut: int,
     stretch: int,
@@ -189,14 +189,15 @@ def _product(
     """`left` is whether `a` is the larger factor. A task takes `cut` of the smaller's rows or columns."""
     sides = (a, not a_turned, height), (b, b_turned != 0, out.width)
     (large, by_row, many), (small, small_by_row, few) = sides if left else (sides[1], sides[0])
-    edge = Matrix(rooms + thread * 8 * _PANEL, _WIDE, _WIDE, 4)
+    edge = Matrix(memory + thread * 8 * _PANEL, _WIDE, _WIDE, 4)  # two panels for each thread, then the shared ones
+    shared = floats(memory) + threads * 2 * _PANEL
     spare, own, panels = floats(edge.address), floats(edge.address) + _PANEL, -(-few // STRIP)
     if task < 0:
         number = -1 - task
         first, start = number % panels * STRIP, begin + number // panels * stretch
         count, depth = min(STRIP, few - first), min(stretch, end - start)
         panel = _panel(small, small_by_row, first, count, start, depth)
-        _round(floats(shared) + number * _PANEL, left == 0, panel, small_by_row, count, depth, spare)
+        _round(shared + number * _PANEL, left == 0, panel, small_by_row, count, depth, spare)
         return
 
     size = _TALLEST if left else STRIP
@@ -210,7 +211,7 @@ def _product(
         at_once = -(-pieces * _WIDE // (count * others))
         onward = STRIP if by_row else STRIP * large.step
         wanted = _panel(large, by_row, after[0], size, after[1], stretch), onward, pieces, at_once
-        ready = floats(shared) + (number * panels * STRIP + other) * _PITCH
+        ready = shared + (number * panels * STRIP + other) * _PITCH
         place, rows = (part(out, first, other, others), count) if left else (part(out, other, first, count), others)
         factors = (own, ready) if left else (ready, own)
         _tiles(place, rows, keep or start > 0, alpha, *factors, (depth + 1) // 2, wanted, edge)
@@ -235,10 +236,13 @@ def _plan(height: int, width: int, depth: int, threads: int) -> tuple[int, ...]:
     return count * math.ceil(few / cut), left, cut, _piece(depth, stretches, 16), panels, together
 
 
-def _as_rows(x: Tensor) -> tuple[Tensor, bool]:
+def _as_rows(x: Tensor, rows: int, columns: int) -> tuple[Matrix, bool]:
     """A matrix or its transpose, whichever has unbroken rows, and whether it is the transpose."""
+    if not readable(x):
+        raise TypeError(f"An int16 product takes fp32 or bf16 on the CPU, not {x.type()}.")
     down, along = x.stride()
-    return (x, False) if along == 1 else (x.T, True) if down == 1 else (x.contiguous(), False)
+    step, width = (down, columns) if along == 1 else (along, rows)
+    return Matrix(x.data_ptr(), step, width, x.itemsize), along != 1
 
 
 def int16_addmm(out: Tensor, a: Tensor, b: Tensor, *, beta: int = 1, alpha: float = 1.0) -> Tensor:
@@ -248,11 +252,12 @@ def int16_addmm(out: Tensor, a: Tensor, b: Tensor, *, beta: int = 1, alpha: floa
         raise ValueError(f"Cannot add {tuple(a.shape)} @ {tuple(b.shape)} to {tuple(out.shape)} in {out.dtype}.")
     if not height * width * depth or out.stride(1) != 1:
         return out.addmm_(a, b, beta=beta, alpha=alpha)
+    a, b = a if 1 in a.stride() else a.contiguous(), b if 1 in b.stride() else b.contiguous()
     tasks, left, cut, stretch, panels, together = _plan(height, width, depth, threads)
     memory = out.new_empty((2 * threads + together * panels + 1) * _PANEL)  # the last tile may read past its rows
-    how = memory.data_ptr(), memory.data_ptr() + threads * 8 * _PANEL, left, cut, stretch, height
+    factors = *_as_rows(a, height, depth), *_as_rows(b, depth, width)
+    how = memory.data_ptr(), threads, left, cut, stretch, height
     for begin in range(0, depth, together * stretch):
         end = min(begin + together * stretch, depth)
-        early = panels * math.ceil((end - begin) / stretch)
-        _product(tasks, *how, begin, end, *_as_rows(a), *_as_rows(b), out, beta, alpha, early=early)
+        _product(tasks, *how, begin, end, *factors, out, beta, alpha, early=panels * math.ceil((end - begin) / stretch))
     return out

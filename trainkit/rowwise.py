@@ -20,12 +20,14 @@ from .parallel import Kernel, readable
 ROWS = 32
 
 
-def _tasks(x: Tensor) -> int:
-    return -(-len(x) // ROWS)
+def _tasks(x: Tensor) -> tuple[int, int]:
+    """How many tasks, and how many rows."""
+    rows = x.shape[0]
+    return -(-rows // ROWS), rows
 
 
 def _sums(x: Tensor, wanted: bool) -> Any:
-    return x.new_zeros(_tasks(x), x.shape[1], dtype=torch.float32) if wanted else None
+    return x.new_zeros(_tasks(x)[0], x.shape[1], dtype=torch.float32) if wanted else None
 
 
 def _summed(sums: Tensor | None) -> Tensor | None:
@@ -72,7 +74,7 @@ class _Dropout(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, p: float, seed: int) -> Tensor:
         ctx.coin, out, rows = (p, seed), x.new_empty(x.shape), x.contiguous().view(-1, x.shape[-1])
-        _add(_tasks(rows), len(rows), None, rows, None, p, seed, out.view_as(rows), None)
+        _add(*_tasks(rows), None, rows, None, p, seed, out.view_as(rows), None)
         return out
 
     @staticmethod
@@ -91,7 +93,7 @@ class _Residual(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, y: Tensor, bias: Tensor | None, p: float) -> Tensor:
         ctx.coin, ctx.dtype = (p, draw_seed(p)), y.dtype
         out = torch.empty_like(x, dtype=torch.promote_types(x.dtype, y.dtype))
-        _add(_tasks(x), len(x), x, y, bias, *ctx.coin, out, None)
+        _add(*_tasks(x), x, y, bias, *ctx.coin, out, None)
         return out
 
     @staticmethod
@@ -99,7 +101,7 @@ class _Residual(torch.autograd.Function):
         above, sums = above.contiguous(), _sums(above, ctx.needs_input_grad[2])
         d_y = torch.empty_like(above, dtype=ctx.dtype) if ctx.coin[0] or ctx.dtype != above.dtype else None
         if d_y is not None or sums is not None:
-            _add(_tasks(above), len(above), None, above, None, *ctx.coin, d_y, sums)
+            _add(*_tasks(above), None, above, None, *ctx.coin, d_y, sums)
         return above, above if d_y is None else d_y, _summed(sums), None
 
 
@@ -180,14 +182,14 @@ class _Norm(torch.autograd.Function):
         ctx.save_for_backward(x, weight)
         ctx.kind = centred, epsilon
         out = torch.empty_like(x, dtype=torch.bfloat16 if torch.is_autocast_enabled("cpu") else x.dtype)
-        _normalise(_tasks(x), len(x), x, weight, centred, epsilon, bias, out)
+        _normalise(*_tasks(x), x, weight, centred, epsilon, bias, out)
         return x, out
 
     @staticmethod
     def backward(ctx: Any, around: Tensor, above: Tensor) -> tuple:
         x, weight = ctx.saved_tensors
         d_x, sums = torch.empty_like(x), [_sums(x, wanted) for wanted in ctx.needs_input_grad[1:3]]
-        _normalise_back(_tasks(x), len(x), x, weight, *ctx.kind, above.contiguous(), around.contiguous(), d_x, *sums)
+        _normalise_back(*_tasks(x), x, weight, *ctx.kind, above.contiguous(), around.contiguous(), d_x, *sums)
         return d_x, *map(_summed, sums), None, None
 
 
@@ -224,43 +226,61 @@ def _activate(
     x: Matrix,
     bias: Matrix,
     factor: Matrix,
-    above: Matrix,
     out: Matrix,
-    d_factor: Matrix,
-    d_bias: Matrix,
+    by_x: Matrix,
+    by_factor: Matrix,
 ) -> None:
     for row in _rows(task, rows):
         for column in range(0, x.width, LANES):
             value = read(x, row, column) + read(bias, 0, column)
             curve, slope = _curve(value, kind)
             times = read(factor, row, column) if factor.width else spread(1)
-            if not above.width:
-                write(out, row, column, value * curve * times)
-                continue
-            d_out = read(above, row, column)  # the backward pass, where `out` takes the gradient of `x`
-            d_value = d_out * times * (curve + value * slope)
-            write(out, row, column, d_value)
-            write(d_factor, row, column, d_out * value * curve)
+            write(out, row, column, value * curve * times)
+            write(by_x, row, column, times * (curve + value * slope))
+            write(by_factor, row, column, value * curve)
+
+
+@Kernel
+def _activate_back(
+    task: int,
+    thread: int,
+    rows: int,
+    above: Matrix,
+    by_x: Matrix,
+    by_factor: Matrix,
+    d_x: Matrix,
+    d_factor: Matrix,
+    d_bias: Matrix,
+) -> None:
+    for row in _rows(task, rows):
+        for column in range(0, above.width, LANES):
+            d_out = read(above, row, column)
+            d_value = d_out * read(by_x, row, column)
+            write(d_x, row, column, d_value)
+            write(d_factor, row, column, d_out * read(by_factor, row, column))
             write(d_bias, task, column, read(d_bias, task, column) + d_value)
 
 
 class _Activation(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, kind: int, x: Tensor, bias: Tensor | None, factor: Tensor | None) -> Tensor:
-        ctx.save_for_backward(x, bias, factor)
-        ctx.kind, out = kind, torch.empty_like(x)
-        _activate(_tasks(x), len(x), kind, x, bias, factor, None, out, None, None)
+    def forward(ctx: Any, kind: int, x: Tensor, bias: Tensor | None, factor: Tensor | None, wanted: bool) -> Tensor:
+        # The derivatives are kept instead of the inputs: they take the same room, and spare us a second `_curve`.
+        out, derivatives = (
+            torch.empty_like(x),
+            [None if each is None or not wanted else torch.empty_like(each) for each in (x, factor)],
+        )
+        ctx.save_for_backward(*derivatives)
+        _activate(*_tasks(x), kind, x, bias, factor, out, *derivatives)
         return out
 
     @staticmethod
     def backward(ctx: Any, above: Tensor) -> tuple:
-        x, bias, factor = ctx.saved_tensors
-        d_x, sums = torch.empty_like(x), _sums(x, ctx.needs_input_grad[2])
-        d_factor = None if factor is None else torch.empty_like(factor)
-        _activate(_tasks(x), len(x), ctx.kind, x, bias, factor, above.contiguous(), d_x, d_factor, sums)
-        return None, d_x, _summed(sums), d_factor
+        derivatives, sums = ctx.saved_tensors, _sums(above, ctx.needs_input_grad[2])
+        d_x, d_factor = (None if each is None else torch.empty_like(each) for each in derivatives)
+        _activate_back(*_tasks(above), above.contiguous(), *derivatives, d_x, d_factor, sums)
+        return None, d_x, _summed(sums), d_factor, None
 
 
 def activated(kind: int, x: Tensor, bias: Tensor | None = None, factor: Tensor | None = None) -> Tensor:
     """`activation(x + bias) * factor`, for matrices."""
-    return _Activation.apply(kind, x, bias, factor)
+    return _Activation.apply(kind, x, bias, factor, torch.is_grad_enabled())
