@@ -1,13 +1,16 @@
 """int16 products in whole runs. They work on any CPU, so only the choice needs a pretended one."""
 
 import copy
+import subprocess
+import sys
 
 import pytest
 import torch
 from tiny import EXACT, ONE_SGD_STEP, animals, notes, pairs, points, same, saved, stop_at, transformer, untimed
 from torch import nn
 
-from trainkit import Config, classify, finetune, fit, open_run
+from trainkit import Config, Dashboard, classify, detect_hardware, finetune, fit, open_run
+from trainkit.lanes import LANES
 
 WIDE = {"hidden_size": 128, "intermediate_size": 160, "num_key_value_heads": 4, "initializer_range": 0.02}
 AUTO = {"device": "cpu", "progress": False, "steps": 1}
@@ -47,6 +50,48 @@ def test_a_recipe_chooses_it_where_it_pays(tokenizer, monkeypatch, flags, size, 
     monkeypatch.setattr("torch.backends.mkldnn.is_available", lambda: True)
     run = finetune(transformer("llama", **size), pairs(2), 0, tokenizer=tokenizer, **AUTO | settings)
     assert (run.config.precision, run.config.int16, "with int16" in notes(run)) == (precision, int16, int16)
+
+
+@pytest.mark.parametrize(("cpu", "int16"), [("znver2", False), ("znver3", True)])
+def test_without_vnni_only_zen_3_gets_it(monkeypatch, cpu, int16):
+    monkeypatch.setattr("torch.cpu.get_capabilities", lambda: {"avx2": True, "sse4a": True})
+    monkeypatch.setattr("llvmlite.binding.get_host_cpu_name", lambda: cpu)
+    assert detect_hardware().devices[-1].int16 is int16
+
+
+@pytest.mark.parametrize(
+    ("flags", "settings", "ticked"),
+    [
+        (VNNI, {}, True),
+        ({}, {}, False),
+        (VNNI, {"precision": "fp32"}, False),
+        (VNNI, {"int16": False}, False),
+        (VNNI | BF16, {"int16": True}, True),
+        ({}, {"int16": True}, True),
+    ],
+)
+def test_the_dashboard_starts_from_what_was_asked(monkeypatch, flags, settings, ticked):
+    monkeypatch.setattr("torch.cpu.get_capabilities", lambda: flags)
+    dashboard = Dashboard(device="cpu", **settings)
+    assert (dashboard.hardware.int16.value, dashboard.hardware.precision.value) == (ticked, "fp32")
+    dashboard.close()
+
+
+def test_the_product_is_right_with_the_other_width_of_lanes():
+    """The kernels are laid out for AVX-512 or for AVX2, and a CPU can run either, if slowly."""
+    script = f"""
+import torch
+torch.backends.cpu.get_cpu_capability = lambda: {"AVX2" if LANES == 32 else "AVX512"!r}
+from trainkit.products import LANES, int16_addmm
+assert LANES != {LANES}
+torch.manual_seed(0), torch.set_grad_enabled(False), torch.set_num_threads(3)
+for height, depth, width in [(1, 1, 1), (37, 385, 131), (250, 769, 70), (70, 9001, 65)]:
+    for a in (torch.randn(height, depth), torch.randn(depth, height).T):
+        for b in (torch.randn(depth, width), torch.randn(width, depth).T):
+            exact = 1 + a @ b
+            assert (int16_addmm(torch.ones(height, width), a, b) - exact).norm() < 1e-3 * exact.norm()
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_fit_uses_it_only_on_request(monkeypatch):

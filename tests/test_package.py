@@ -19,7 +19,7 @@ ROOT = Path(__file__).parent.parent
 # Each layer's modules, and the libraries that first become available in it.
 LAYERS = [
     (
-        "hardware randomness kernels updates optim_table optim schedule config checkpoint batches "
+        "hardware randomness kernels updates optim_table optim stepping schedule config checkpoint batches "
         "modules ranks task supervised runner loop lanes parallel products tables linear",
         "",
     ),
