@@ -95,8 +95,8 @@ def why_not_fast(model: Any, max_length: int) -> str:
         return f"it does not take packed rows ({type(error).__name__})"
 
 # %% ../nbs/29_language.ipynb #90cec2c4
-# A CPU multiplies matrices at full speed from a few hundred tokens on, so a longer pass only takes more memory.
-PASS_TOKENS = 352
+# Each pass reads all the weights and their gradients again. Beyond this, a longer one gains little for its memory.
+PASS_TOKENS = 576
 PASS_VALUES = 6_000_000  # tokens x layers x width: a small model takes more tokens, as it has less memory to save
 
 
