@@ -8,7 +8,6 @@ __all__ = ['three', 'attention']
 # %% ../nbs/27_attention.ipynb #7d8cf426
 import itertools
 import math
-from array import array
 from collections.abc import Sequence
 from typing import Any
 
@@ -190,10 +189,10 @@ def _attend(
 
 # %% ../nbs/27_attention.ipynb #9d8e1029
 def _launch(lengths: Sequence[int], size: int, options: tuple, *matrices: Any) -> None:
-    starts, step = array("q", [0, *itertools.accumulate(lengths)]), -(-size // LANES) * LANES
+    starts, step = torch.tensor([0, *itertools.accumulate(lengths)], device="cpu"), -(-size // LANES) * LANES
     room = (max(lengths) + 3) * (4 * step + 2 * LANES) + 3 * (LANES + 3) * (step + 3)  # for all that `_attend` takes
     rooms = torch.empty(torch.get_num_threads(), -(-room // LANES) * LANES, dtype=torch.float32, device="cpu")
-    _attend(len(lengths) * matrices[2].shape[1] // size, starts.buffer_info()[0], size, *options, rooms, *matrices)
+    _attend(len(lengths) * matrices[2].shape[1] // size, starts.data_ptr(), size, *options, rooms, *matrices)
 
 
 def three(parts: Sequence[Tensor]) -> Sequence[Tensor]:

@@ -202,21 +202,25 @@ class Training(Runner):
         try:
             for number, (piece, counts) in enumerate(pieces, 1):
                 batch = task.batch(task.train, piece)
-                total, count = self.call(task.loss, batch, len(piece))
-                tokens += task.tokens(batch, len(piece)) * counts
-                counts = counts and count > 0
-                if self.caller:  # FSDP averages over ranks, where we want the sum
+                if self.caller:
                     self.caller.set_requires_gradient_sync(number == len(pieces))
-                    total.backward(torch.full_like(total, weight * self.ranks.size * counts))
-                elif counts:
-                    total.backward(torch.full_like(total, weight))
-                if counts:
+                total, count = task.run_pass(self._pass, batch, len(piece), weight * counts)
+                tokens += task.tokens(batch, len(piece)) * counts
+                if counts and count > 0:
                     losses.append(total.detach())
                     targets = targets + count
         except BaseException:
             self._forget_batch()
             raise
         return sum(losses[1:], losses[0]) if losses else 0.0, targets, tokens
+
+    def _pass(self, batch: Any, rows: int, weight: float) -> tuple[torch.Tensor, Any]:
+        total, count = self.call(self.task.loss, batch, rows)
+        if self.caller:  # FSDP averages over ranks, where we want the sum
+            total.backward(torch.full_like(total, weight * self.ranks.size if count > 0 else 0))
+        elif count > 0:
+            total.backward(torch.full_like(total, weight))
+        return total, count
 
     def _forget_batch(self) -> None:
         for buffer, before in zip(self._statistics, self._before):

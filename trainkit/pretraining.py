@@ -9,6 +9,7 @@ __all__ = ['Pretrain', 'pretrain']
 import copy
 import os
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Self
 
@@ -28,9 +29,10 @@ from .jobs import make_job
 from .language import Language
 from .loop import Training
 from .models import length_limit, load_tokenizer, quiet
-from .modules import logits_of, mode
+from .modules import blocks, logits_of, mode, swapped
 from .randomness import derive
 from .recipe import read_as_told, valid_share
+from .replay import Replay
 from .run import Run
 from .starting import start
 from .store import Notes, to_dataset, to_tables
@@ -146,6 +148,14 @@ class Pretrain(Language):
     def __init__(self, config: Config, *parts: Any) -> None:
         super().__init__(config, *parts)
         self.targets_per_row, self.callbacks = self.train.length, [_Samples()]
+
+    @contextmanager
+    def speed_up(self, model: nn.Module, config: Config) -> Iterator[None]:
+        with super().speed_up(model, config):
+            # A replay repeats our kernels for free, but has to copy the results of torch's.
+            ours = self.in_place and config.precision == "fp32" and all("forward" in vars(b) for b in blocks(model))
+            with swapped(self, "run_pass", Replay(model)) if ours else nullcontext():
+                yield
 
     @classmethod
     def prepare(

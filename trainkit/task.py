@@ -93,6 +93,10 @@ class Task:
         """Put the task's fast paths in place for the length of a block."""
         return nullcontext()
 
+    def run_pass(self, work: Callable, batch: Any, *arguments: Any) -> tuple[torch.Tensor, Any]:
+        """Do `work`, which is the loss and its backward pass. A fast path may have a quicker way."""
+        return work(batch, *arguments)
+
     def identity(self) -> dict[str, str]:
         """What must be the same for a run to resume, by name."""
         shapes = [(name, tuple(p.shape), p.requires_grad) for name, p in self.model.named_parameters()]
