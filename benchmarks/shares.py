@@ -15,7 +15,7 @@ from speed import JOBS, prepare
 
 from trainkit.loop import Training
 from trainkit.modules import swapped
-from trainkit.parallel import Kernel
+from trainkit.parallel import LAUNCH, Kernel
 
 PARTS = {"trainkit.products": "int16 products", "trainkit.attention": "attention"}
 
@@ -35,8 +35,9 @@ def shares(job: dict[str, Any]) -> pd.Series:
 
     contenders.MARKS.clear()
     with ExitStack() as undo, tempfile.TemporaryDirectory() as out:
-        for owner, name in [(Kernel, "__call__"), (Training, "gradient_norm"), (Training, "apply")]:
-            undo.enter_context(swapped(owner, name, timed(getattr(owner, name))))
+        undo.callback(LAUNCH.reset, LAUNCH.set(timed(LAUNCH.get())))
+        for name in ("gradient_norm", "apply"):
+            undo.enter_context(swapped(Training, name, timed(getattr(Training, name))))
         contenders.trainkit(job | {"out": out})
     whole = contenders.MARKS[1] - contenders.MARKS[0]
     return 100 * pd.Series(seconds | Counter({"Python and torch": whole - seconds.total()})) / whole

@@ -26,8 +26,8 @@ LAYERS = [
     ("folder callbacks trackers control session jobs launch run starting training recorder", "filelock cloudpickle"),
     (
         "store formats data columns samples tokens models recipe rowwise attention packing head "
-        "fused language prompts finetuning labels classification corpus pretraining self_training answers looped "
-        "hops tuning estimates hf_trainer demo",
+        "fused replay language prompts finetuning labels classification corpus pretraining self_training answers "
+        "looped hops tuning estimates hf_trainer demo",
         "transformers tokenizers datasets peft sklearn",
     ),
     ("curves picture plot progress figures widgets live pickers choices browser dashboard", "matplotlib ipywidgets"),

@@ -9,7 +9,7 @@ __all__ = ['Pretrain', 'pretrain']
 import copy
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
@@ -144,6 +144,7 @@ class Pretrain(Language):
     """Pretraining on windows of one long text."""
 
     recipe, rows_type = "pretrain", Windows
+    replay: Replay | None = None
 
     def __init__(self, config: Config, *parts: Any) -> None:
         super().__init__(config, *parts)
@@ -152,10 +153,15 @@ class Pretrain(Language):
     @contextmanager
     def speed_up(self, model: nn.Module, config: Config) -> Iterator[None]:
         with super().speed_up(model, config):
-            # A replay repeats our kernels for free, but has to copy the results of torch's.
+            # Only where nearly all results are written in place: a replay has to copy the others.
             ours = self.in_place and config.precision == "fp32" and all("forward" in vars(b) for b in blocks(model))
-            with swapped(self, "run_pass", Replay(model)) if ours else nullcontext():
+            with swapped(self, "replay", Replay(model) if ours else None):
                 yield
+
+    def run_pass(self, work: Callable, batch: Any, *arguments: Any) -> tuple[torch.Tensor, Any]:
+        if self.replay and getattr(self.loss, "__func__", None) is Language.loss:  # another may change by the step
+            return self.replay(work, batch, *arguments)
+        return work(batch, *arguments)
 
     @classmethod
     def prepare(

@@ -53,7 +53,8 @@ class Tape(TorchDispatchMode):
         super().__exit__(*error)
 
     def _launch(self, kernel: Kernel, job: array, threads: int) -> None:
-        self.steps.append(lambda: self.launch(kernel, job[:], threads))  # a launch uses up the counters in its job
+        launch = self.launch  # not through `self`: a cycle would hold the memory after the tape is dropped
+        self.steps.append(lambda: launch(kernel, job[:], threads))  # a launch uses up the counters in its job
         self.steps[-1]()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
@@ -138,15 +139,18 @@ class Replay:
     """Does `work(batch, *arguments)`: a forward and backward pass that returns the loss and the count of targets."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.model, self.snapshot = model, _Snapshot(model)
-        self.weights = list(model.parameters())
+        self.model = model
+        self._forget()
+
+    def _forget(self) -> None:
+        self.snapshot, self.weights = _Snapshot(self.model), list(self.model.parameters())
         self.last: tuple = (None, None)  # the kind of the pass before, and its batch
         self.kind: Any = None  # of the pass that was recorded, or refused
         self.again: Callable | None = None
 
     def __call__(self, work: Callable, batch: dict[str, Any], *arguments: Any) -> tuple:
         if not self.snapshot.holds():
-            self.__init__(self.model)  # type: ignore[misc]
+            self._forget()
         if _has_any_global_hook() or any(weight.grad is not None for weight in self.weights):
             return work(batch, *arguments)
         shapes = {name: (each.shape, each.dtype) if isinstance(each, Tensor) else each for name, each in batch.items()}
