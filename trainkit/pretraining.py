@@ -161,7 +161,7 @@ class Pretrain(Language):
     def run_pass(self, work: Callable, batch: Any, *arguments: Any) -> tuple[torch.Tensor, Any]:
         if self.replay and getattr(self.loss, "__func__", None) is Language.loss:  # another may change by the step
             return self.replay(work, batch, *arguments)
-        return work(batch, *arguments)
+        return super().run_pass(work, batch, *arguments)
 
     @classmethod
     def prepare(

@@ -122,10 +122,7 @@ class _Snapshot:
         self.memory = [tensor.detach() for tensor in self.tensors]  # so that no address can be used again
 
     def _now(self) -> tuple[list, list]:
-        facts = [
-            (t.data_ptr(), t.requires_grad, bool(t._backward_hooks or t._post_accumulate_grad_hooks))
-            for t in self.tensors
-        ]
+        facts = [(tensor.data_ptr(), tensor.requires_grad, is_plain(tensor)) for tensor in self.tensors]
         return [value for table in self.tables if table for value in table.values()], facts
 
     def holds(self) -> bool:
