@@ -795,6 +795,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                   'trainkit.rowwise._activate': ('rowwise.html#_activate', 'trainkit/rowwise.py'),
                                   'trainkit.rowwise._activate_back': ('rowwise.html#_activate_back', 'trainkit/rowwise.py'),
                                   'trainkit.rowwise._add': ('rowwise.html#_add', 'trainkit/rowwise.py'),
+                                  'trainkit.rowwise._add_up': ('rowwise.html#_add_up', 'trainkit/rowwise.py'),
                                   'trainkit.rowwise._curve': ('rowwise.html#_curve', 'trainkit/rowwise.py'),
                                   'trainkit.rowwise._normalise': ('rowwise.html#_normalise', 'trainkit/rowwise.py'),
                                   'trainkit.rowwise._normalise_back': ('rowwise.html#_normalise_back', 'trainkit/rowwise.py'),

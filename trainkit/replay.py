@@ -29,7 +29,8 @@ _UNREPEATABLE = {Tag.nondeterministic_seeded, Tag.data_dependent_output, Tag.dyn
 
 
 def _again(operation: Callable, results: list) -> None:
-    for old, new in zip(results, tree_leaves(operation())):
+    fresh = operation()
+    for old, new in zip(results, [fresh] if isinstance(fresh, Tensor) else fresh):
         if old is not None:
             old.copy_(new)
 
@@ -76,7 +77,7 @@ class Tape(TorchDispatchMode):
                 self.constants.add(result.data_ptr())
             if "zeros" in op.__name__:
                 self.steps.append(dense[0].zero_)
-            elif "empty" not in op.__name__:
+            elif "empty" not in op.__name__ and not op.is_view:
                 self.steps.append(partial(_again, partial(op, *args, **kwargs), results))
         return result
 

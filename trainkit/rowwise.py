@@ -30,8 +30,20 @@ def _sums(x: Tensor, wanted: bool) -> Any:
     return x.new_zeros(_tasks(x)[0], x.shape[1], dtype=torch.float32) if wanted else None
 
 
+@Kernel
+def _add_up(task: int, thread: int, rows: int, sums: Matrix, out: Matrix) -> None:
+    for column in range(0, sums.width, LANES):
+        so_far = spread(0)
+        for row in range(rows):
+            so_far += read(sums, row, column)
+        write(out, 0, column, so_far)
+
+
 def _summed(sums: Tensor | None) -> Tensor | None:
-    return None if sums is None else sums.sum(0)
+    if sums is None:
+        return None
+    _add_up(1, sums.shape[0], sums, out := sums.new_empty(sums.shape[1]))
+    return out
 
 
 @compiled
