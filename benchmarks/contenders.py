@@ -5,10 +5,10 @@ the first update to the end of the last, so loading and saving are left out for 
 """
 
 import json
+import os
 import resource
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -21,14 +21,22 @@ from trainkit import detect_hardware
 from trainkit.modules import logits_of
 
 BEST = detect_hardware().best
-MARKS: list[float] = []
+STOPS: list[Callable | None] = []  # for each mark to come, last first: what to call there
 Job = dict[str, Any]
 
 
+def stop_between_turns(stop: Callable, steps: int, turns: int) -> None:
+    """Have the next training call `stop` before its first turn, and after each."""
+    ends = {steps * turn // turns for turn in range(turns + 1)}
+    STOPS[:] = [stop if step in ends else None for step in range(steps, -1, -1)]
+
+
 def mark(*_: Any, **__: Any) -> None:
-    if BEST.name != "cpu":
-        torch.accelerator.synchronize()
-    MARKS.append(time.perf_counter())
+    """Every contender calls this before its first update, and after each."""
+    if stop := STOPS.pop():
+        if BEST.name != "cpu":
+            torch.accelerator.synchronize()
+        stop()
 
 
 def load(job: Job) -> nn.Module:
@@ -71,7 +79,7 @@ def loop(model: nn.Module, data: Any, loss: Callable, lr: float, precision: str 
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         value.item()
-    mark()
+        mark()
     return model
 
 
@@ -135,7 +143,7 @@ def plain(job: Job) -> nn.Module:
     return loop(load(job), batches(job), hub_loss, job["lr"])
 
 
-def trainkit(job: Job) -> nn.Module:
+def trainkit(job: Job, **settings: Any) -> nn.Module:
     import trainkit
 
     class Clock(trainkit.Callback):
@@ -143,11 +151,9 @@ def trainkit(job: Job) -> nn.Module:
             if not training.step:
                 mark()
 
-        def after_update(self, training: Any, record: dict) -> None:
-            if record["step"] == job["steps"]:
-                mark()
+        after_update = mark
 
-    settings = {name: job[name] for name in ("steps", "batch_size", "lr", "seed")}
+    settings |= {name: job[name] for name in ("steps", "batch_size", "lr", "seed")}
     settings |= {"schedule": "constant", "weight_decay": 0, "callbacks": [Clock()], "out": job["out"]}
     if job["name"] == "mlp":
         model, x, y = mlp()
@@ -228,6 +234,7 @@ def peak_memory(device: str = BEST.name) -> int:
 
 CONTENDERS: dict[str, Callable] = {
     "trainkit": trainkit,
+    "trainkit-int16": lambda job: trainkit(job, int16=True),
     "trainer": trainer,
     "trainer-tuned": lambda job: trainer(job, tuned=True),
     "trainer-bf16": lambda job: trainer(job, bf16=True),
@@ -237,13 +244,22 @@ CONTENDERS: dict[str, Callable] = {
 }
 
 if __name__ == "__main__":
-    name, path, validate = sys.argv[1], Path(sys.argv[2]), sys.argv[3] == "validate"
+    name, path, turns, validate = sys.argv[1], Path(sys.argv[2]), int(sys.argv[3]), sys.argv[4] == "validate"
+    report = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # what the contender prints must stay out of the report
+
+    def wait() -> None:
+        print(file=report)
+        if not sys.stdin.readline():
+            sys.exit("The benchmark has ended.")
+
     with tempfile.TemporaryDirectory() as out:
         job = json.loads(path.read_text()) | {"out": out}
+        stop_between_turns(wait, job["steps"], turns)
         torch.manual_seed(job["seed"])
         model = CONTENDERS[name](job).eval()
-    result = {"seconds": MARKS[-1] - MARKS[0], "memory": peak_memory()}
+    result = {"memory": peak_memory()}
     if validate:
         with torch.no_grad():
             result["loss"] = validation_loss(job, model.to(BEST.name))
-    path.with_suffix(".result").write_text(json.dumps(result))
+    print(json.dumps(result), file=report)

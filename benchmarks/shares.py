@@ -23,23 +23,24 @@ PARTS = {"trainkit.products": "int16 products", "trainkit.attention": "attention
 def shares(job: dict[str, Any]) -> pd.Series:
     """Percent of the benchmark's time, from a timer around each kernel and each step of the optimizer."""
     seconds: Counter = Counter()
+    times: list[float] = []
 
     def timed(function: Callable) -> Callable:
         def call(owner: Any, *arguments: Any, **options: Any) -> Any:
             start, result = time.perf_counter(), function(owner, *arguments, **options)
             part = PARTS.get(owner.work.__module__, "other kernels") if isinstance(owner, Kernel) else "optimizer"
-            seconds[part] += (time.perf_counter() - start) * (len(contenders.MARKS) == 1)  # while the clock runs
+            seconds[part] += (time.perf_counter() - start) * (len(times) == 1)  # while the clock runs
             return result
 
         return call
 
-    contenders.MARKS.clear()
+    contenders.stop_between_turns(lambda: times.append(time.perf_counter()), job["steps"], 1)
     with ExitStack() as undo, tempfile.TemporaryDirectory() as out:
         undo.callback(LAUNCH.reset, LAUNCH.set(timed(LAUNCH.get())))
         for name in ("gradient_norm", "apply"):
             undo.enter_context(swapped(Training, name, timed(getattr(Training, name))))
         contenders.trainkit(job | {"out": out})
-    whole = contenders.MARKS[1] - contenders.MARKS[0]
+    whole = times[1] - times[0]
     return 100 * pd.Series(seconds | Counter({"Python and torch": whole - seconds.total()})) / whole
 
 

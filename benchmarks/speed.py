@@ -1,7 +1,7 @@
 """trainkit beside its peers: python benchmarks/speed.py DATA [--jobs ...] [--peers ...] [--steps N] [--repeats N].
 
 DATA is a folder with the files listed in docs/benchmarks.md. Each training is a process of its own, and the contenders
-take turns. Run it with nothing else running.
+take turns: whole trainings, or with --lockstep a few updates at a time. Run it with nothing else running.
 """
 
 import argparse
@@ -10,6 +10,8 @@ import random
 import subprocess
 import sys
 import tempfile
+import time
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -76,6 +78,7 @@ def prepare(job: dict[str, Any], data: Path) -> dict[str, Any]:
     chosen = [groups[int((step + 0.5) * len(groups) / steps)] for step in range(steps)]
     grouped = [index for group in generator.sample(chosen, steps) for index in group]
     shuffled, rest = generator.sample(grouped, len(grouped)), sorted(set(order) - set(grouped))
+    shuffled = shuffled if job["dropout"] else grouped
     shapes = skeleton(job["model"])
     body = sum(m.weight.numel() for m in shapes.modules() if type(m).__name__ in ("Linear", "Conv1D"))
     targets = 0 if job["labels"] else sum(label != -100 for index in grouped for label in tokens[index]["labels"])
@@ -94,34 +97,60 @@ def prepare(job: dict[str, Any], data: Path) -> dict[str, Any]:
     }
 
 
-def race(job: dict[str, Any], peers: list[str], repeats: int) -> pd.DataFrame:
-    """A row per contender, with the medians of its turns."""
+class Contender(subprocess.Popen):
+    """A training that waits before each of its turns."""
+
+    def __init__(self, name: str, job: Path, turns: int, validate: bool) -> None:
+        self.name, self.log, self.seconds = name, job.with_name(f"{name}.log"), 0.0
+        command = [sys.executable, Path(__file__).with_name("contenders.py"), name, job, str(turns)]
+        with self.log.open("w") as log:
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
+            super().__init__([*command, "validate" if validate else "no"], text=True, **pipes)
+
+    def answer(self, go: bool = True) -> str:
+        """Let it go on, and wait for its next line."""
+        if go:
+            print(file=self.stdin, flush=True)
+        return self.stdout.readline() or sys.exit(f"{self.name} failed:\n{self.log.read_text()[-3000:]}")
+
+
+def heat(names: list[str], job: Path, turns: int, validate: bool) -> list[dict]:
+    """A training by each of some contenders. All are loaded first, and then only one runs at a time."""
+    with ExitStack() as stack:
+        contenders = [stack.enter_context(Contender(name, job, turns, validate)) for name in names]
+        for each in contenders:
+            each.answer(go=False)
+        for each in contenders * turns:
+            time.sleep(0.05)  # the threads of the one before spin for a while
+            start = time.perf_counter()
+            each.answer()
+            each.seconds += time.perf_counter() - start
+        return [{"contender": c.name, "seconds": c.seconds, "loss": None} | json.loads(c.answer()) for c in contenders]
+
+
+def race(job: dict[str, Any], peers: list[str], repeats: int, lockstep: bool) -> pd.DataFrame:
+    """A row per contender, with the medians of its trainings."""
     allowed = ["plain"] if "model" not in job else [peer for peer in peers if peer != "trl" or not job["labels"]]
-    results, peak = [], 0.0
+    names, results, peak = ["trainkit", *allowed], [], 0.0
+    heats, turns = ([names], min(job["steps"], 50)) if lockstep else ([[name] for name in names], 1)
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch, "job.json")
         path.write_text(json.dumps(job))
         for repeat in range(repeats):
             peak = max(peak, matmul_speed(BEST.name, BEST.precision, seconds=1.5))
-            for name in ["trainkit", *allowed]:
-                command = [
-                    sys.executable,
-                    Path(__file__).with_name("contenders.py"),
-                    name,
-                    path,
-                    "no" if repeat else "validate",
-                ]
-                if (done := subprocess.run(command, capture_output=True, text=True)).returncode:
-                    sys.exit(f"{name} failed:\n{done.stderr[-3000:]}")
-                results.append({"contender": name, "loss": None} | json.loads(path.with_suffix(".result").read_text()))
-    turns = pd.DataFrame(results).astype({"loss": float}).groupby("contender", sort=False)
-    seconds = turns.seconds.median()
+            results += [row | {"repeat": repeat} for some in heats for row in heat(some, path, turns, not repeat)]
+    rows = pd.DataFrame(results).astype({"loss": float})
+    rows["ratio"] = rows.seconds / rows.groupby("repeat").seconds.transform("first")
+    trainings = rows.groupby("contender", sort=False)
+    seconds = trainings.seconds.median()
     table = {
         "rows/s" if job["name"] == "mlp" else "real tokens/s": job["count"] / seconds,
-        "spread %": 100 * (turns.seconds.max() - turns.seconds.min()) / seconds,
+        "spread %": 100 * (trainings.seconds.max() - trainings.seconds.min()) / seconds,
         "trainkit is faster by": seconds / seconds["trainkit"],
-        "peak GiB": turns.memory.median() / 2**30,
-        "validation loss": turns.loss.first(),
+        "least": trainings.ratio.min(),
+        "most": trainings.ratio.max(),
+        "peak GiB": trainings.memory.median() / 2**30,
+        "validation loss": trainings.loss.first(),
         f"% of {peak:.0f} GFLOP/s": 100 * job["flops"] / seconds / (peak * 1e9),
     }
     return pd.DataFrame(table)
@@ -147,12 +176,15 @@ if __name__ == "__main__":
     parser.add_argument("data", type=Path)
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
     # Where bf16 is only emulated, a single step of Trainer(bf16=True) takes minutes, so it runs only on request.
-    usual = [name for name in CONTENDERS if name != "trainkit" and (name != "trainer-bf16" or "bf16" in BEST.native)]
+    usual = [
+        name for name in CONTENDERS if "trainkit" not in name and (name != "trainer-bf16" or "bf16" in BEST.native)
+    ]
     parser.add_argument("--peers", nargs="+", choices=CONTENDERS, default=usual)
     parser.add_argument("--steps", type=int, help="updates in each training of a pretrained model")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--seed", type=int, default=0, help="of dropout and new weights; the rows stay the same")
-    parser.add_argument("--no-dropout", action="store_true", help="to compare validation losses without its noise")
+    parser.add_argument("--lockstep", action="store_true", help="steadier ratios, but all are in memory at once")
+    parser.add_argument("--no-dropout", action="store_true", help="and the same batches for all, to compare losses")
     parser.add_argument("--chart", type=Path, help="a PNG to write")
     arguments, tables = parser.parse_args(), {}
     print(f"{BEST.label}, {BEST.precision}, {torch.get_num_threads()} threads")
@@ -160,7 +192,7 @@ if __name__ == "__main__":
         job = JOBS[name] | {"name": name, "seed": arguments.seed, "dropout": not arguments.no_dropout}
         if arguments.steps and "model" in job:
             job["steps"] = arguments.steps
-        tables[name] = race(prepare(job, arguments.data), arguments.peers, arguments.repeats)
+        tables[name] = race(prepare(job, arguments.data), arguments.peers, arguments.repeats, arguments.lockstep)
         print(f"\n{name}, {job['steps']} updates\n{tables[name].round(3).to_string()}", flush=True)
     if arguments.chart:
         chart(tables, arguments.chart)
