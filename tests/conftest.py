@@ -20,8 +20,9 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.fixture(autouse=True)
-def scratch(tmp_path, monkeypatch):
-    """Each test starts in an empty folder, with the same random numbers."""
+def scratch(tmp_path, tmp_path_factory, monkeypatch):
+    """Each test starts in an empty folder, with an empty cache of datasets and the same random numbers."""
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path_factory.mktemp("cache"))
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
 

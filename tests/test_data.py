@@ -263,12 +263,11 @@ def test_late_keys_and_types(tmp_path):
 
 def test_a_changed_file_is_never_stale(tmp_path, monkeypatch):
     monkeypatch.setattr(store, "IN_MEMORY", 1)
-    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
     for word in ("old", "new", "new"):
         dataset = read_data(save(tmp_path, "a.csv", f"text\n{word}\n"))
         assert dataset.cache_files and pickle.loads(pickle.dumps(dataset))["text"] == [word]
         assert dataset.map(lambda row: {"text": row["text"] * 2})["text"] == [word * 2]
-    assert len(list(tmp_path.glob("cache/trainkit/" + "?" * 16 + ".arrow"))) == 2
+    assert len(list(datasets.config.HF_DATASETS_CACHE.glob("trainkit/" + "?" * 16 + ".arrow"))) == 2
 
 
 def test_skipped_rows_reach_the_report(tmp_path):

@@ -20,11 +20,6 @@ from tiny import EXACT, ONE_SGD_STEP, animals, notes, same, saved, stop_at, tran
 from trainkit import Callback, LoopedTransformer, classify, open_run, pretrain, rowwise, self_train, train_looped
 
 
-@pytest.fixture(autouse=True)
-def own_cache(monkeypatch, tmp_path):
-    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
-
-
 @pytest.mark.parametrize(("family", "fast"), [("bert", True), ("distilbert", True), ("roberta", True), ("gpt2", False)])
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_a_classifiers_gradient_is_that_of_plain_transformers(tokenizer, family, fast, checkpointing):

@@ -3,12 +3,11 @@
 import gc
 import weakref
 
-import datasets
 import pytest
 import torch
 from tiny import EXACT, same, stop_at, transformer, untimed
 
-from trainkit import open_run, pretrain, replay
+from trainkit import estimate, estimates, open_run, pretrain, replay
 from trainkit.pretraining import Pretrain
 from trainkit.task import Task
 
@@ -17,9 +16,8 @@ SMALL = EXACT | {"layers": 2, "heads": 2, "width": 16, "max_length": 16, "batch_
 
 
 @pytest.fixture(autouse=True)
-def replays(monkeypatch, tmp_path):
+def replays(monkeypatch):
     """Grows by one whenever a tape is played, which includes the check of a new one."""
-    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
     played, play = [], replay.Tape.__call__
     monkeypatch.setattr(replay.Tape, "__call__", lambda tape: played.append(1) or play(tape))
     return played
@@ -113,3 +111,17 @@ def test_a_tapes_memory_is_freed_without_the_garbage_collector(monkeypatch, limi
         assert len(run.history) == 8 and [tape() for tape in tapes] == [None]
     finally:
         gc.enable()
+
+
+def test_an_estimate_counts_the_tape_but_not_the_time_to_record_it(monkeypatch):
+    updates, sizes, play = estimates.updates, set(), replay.Tape.__call__
+
+    def by_a_pretended_clock(training):  # 5 s to warm up, 20 s to record, and then 1 s an update
+        return (record | {"seconds": seconds} for record, seconds in zip(updates(training), [5, *range(25, 32)]))
+
+    monkeypatch.setattr(estimates, "updates", by_a_pretended_clock)
+    monkeypatch.setattr(replay.Tape, "__call__", lambda tape: sizes.add(tape.bytes) or play(tape))
+    plan = estimate(None, TEXT, recipe="pretrain", valid=0, **SMALL)
+    monkeypatch.setattr(Pretrain, "run_pass", Task.run_pass)
+    without = estimate(None, TEXT, recipe="pretrain", valid=0, **SMALL)
+    assert plan.seconds == SMALL["steps"] and {plan.activations - without.activations} == sizes

@@ -26,7 +26,7 @@ from . import samples
 from .columns import report
 from .config import Config
 from .data import read_data, write_csv
-from .fused import fused_layers
+from .fused import cpu_layers
 from .jobs import make_job
 from .labels import head_config, label_order, read_labelled, tokenise
 from .models import is_named, length_limit, load_tokenizer, quiet, unwrapped
@@ -35,7 +35,6 @@ from .packing import check_close, check_packable, unpadded_encoder
 from .recipe import Recipe, read_as_told, with_validation
 from .run import Run
 from .starting import start
-from .tables import kept_gradient
 from .tokens import TokenRows
 
 # %% ../nbs/32_classification.ipynb #cba305c5
@@ -134,9 +133,7 @@ class Classify(Recipe):
             if self.fast:
                 undo.enter_context(quiet())  # transformers would warn of padding without a mask
                 undo.enter_context(unpadded_encoder(unwrapped(model)))
-                if config.device == "cpu" and not config.shard:
-                    undo.enter_context(fused_layers(unwrapped(model)))
-                    undo.enter_context(kept_gradient(unwrapped(model).get_input_embeddings()))
+                undo.enter_context(cpu_layers(unwrapped(model), config))
             yield
 
     def rows(self, data: Any) -> TokenRows:

@@ -193,6 +193,24 @@ def _from_object(source: Any, split: str | None) -> Any:
     return to_dataset(tables(), Notes(name))
 
 
+def _from_name(name: str, config: str | None, split: str | None, streaming: bool, options: dict[str, Any]) -> tuple:
+    """What a path, glob or Hub name holds, and the split that is still to be picked from it."""
+    if not name.strip():
+        raise FileNotFoundError("The path to the data is empty.")
+    path = Path(name).expanduser()
+    if (path / "dataset_dict.json").exists() or ((path / "state.json").exists() and any(path.glob("*.arrow"))):
+        with _quiet():
+            return datasets.load_from_disk(str(path)), split
+    found = path.rglob("*") if path.exists() else [Path(hit) for hit in glob.glob(str(path), recursive=True)]
+    if not found:
+        return _from_hub(name, path, config, split, streaming), split
+    notes, paths = Notes(path.name or name), [path]
+    if not path.is_file():
+        with _naming(name):
+            paths, split = _choose(found, split, notes, options["format"])
+    return _from_files(paths, notes, split, streaming, options), None
+
+
 def read_data(
     source: Any,
     *,
@@ -223,21 +241,7 @@ def read_data(
     if isinstance(source, list | tuple) and source and all(isinstance(item, Path) for item in source):
         return _from_files(list(source), Notes(), split, streaming, options)
     if isinstance(source, str | os.PathLike):
-        name, path = os.fspath(source), Path(source).expanduser()
-        if not name.strip():
-            raise FileNotFoundError("The path to the data is empty.")
-        found = path.rglob("*") if path.exists() else [Path(hit) for hit in glob.glob(str(path), recursive=True)]
-        if (path / "dataset_dict.json").exists() or ((path / "state.json").exists() and any(path.glob("*.arrow"))):
-            with _quiet():
-                source = datasets.load_from_disk(str(path))
-        elif found:
-            notes, paths = Notes(path.name or name), [path]
-            if not path.is_file():
-                with _naming(name):
-                    paths, split = _choose(found, split, notes, format)
-            return _from_files(paths, notes, split, streaming, options)
-        else:
-            source = _from_hub(name, path, config, split, streaming)
+        source, split = _from_name(name := os.fspath(source), config, split, streaming, options)
     loaded = datasets.Dataset | datasets.IterableDataset
     if isinstance(source, Mapping) and any(isinstance(part, loaded | pd.DataFrame) for part in source.values()):
         with _naming(name):

@@ -8,6 +8,7 @@ __all__ = ['PARTS', 'Estimate', 'estimate']
 # %% ../nbs/39_estimates.ipynb #385c439d
 import itertools
 import math
+import statistics
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -99,10 +100,10 @@ def _seconds(training: Training, tokens: np.ndarray) -> float | None:
         history.append(record)
         if len(history) > 2 and record["seconds"] - history[0]["seconds"] > 1:
             break
-    timed, first = history[1:] or history, history[0]["seconds"] * (len(history) > 1)  # the first one warms up
-    step = (history[-1]["seconds"] - first) / len(timed)
+    took = np.diff([0, *(record["seconds"] for record in history)])
     if len(tokens):
-        step *= tokens.mean() / np.mean([record["tokens"] for record in timed])
+        took *= tokens.mean() / np.array([record["tokens"] for record in history])
+    step = statistics.median_low(took[1:] if len(took) > 1 else took)  # the first warms up; another may be recorded
     if not training.steps:
         return None
     valid, every = training.task.valid, training.eval_every
@@ -145,6 +146,7 @@ def estimate(
         memory = Estimate(
             weights, gradients, state_bytes(task.model, name), activations, held, available, training.steps
         )
-        if not memory.fits:
-            return _advise(memory, min(one_row, activations), len(keys), adaptable)
-        return replace(memory, seconds=_seconds(training, tokens))
+        if memory.fits:
+            seconds = _seconds(training, tokens)
+            memory = replace(memory, seconds=seconds, activations=activations + task.kept_bytes())
+        return _advise(memory, min(one_row, activations), len(keys), adaptable)

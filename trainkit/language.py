@@ -18,13 +18,12 @@ from torch import nn
 
 from .batches import IGNORE, collate_rows
 from .config import Config
-from .fused import fused_layers
+from .fused import cpu_layers
 from .head import head_loss
 from .models import quiet, unwrapped
 from .modules import logits_of, mode, swapped
 from .packing import Layout, check_close, check_packable, packing
 from .recipe import Recipe
-from .tables import kept_gradient
 from .tokens import TokenRows
 
 # %% ../nbs/29_language.ipynb #f81dd5f1
@@ -62,9 +61,8 @@ def why_not_fast(model: Any, max_length: int) -> str:
         if type(head) is not nn.Linear or getattr(inner.config, "output_router_logits", False):
             return "its loss is more than cross entropy on a linear head"
         device, dtype = head.weight.device, inner.dtype
-        ids = [
-            (np.arange(length) * 7 + length) % head.out_features for length in (min(9, max_length), min(5, max_length))
-        ]
+        lengths = min(9, max_length), min(5, max_length)  # the longer first, as `pack` will lay them
+        ids = [(np.arange(length) * 7 + length) % head.out_features for length in lengths]
         batch = {
             n: v if n == "lengths" else v.to(device)
             for n, v in pack([{"input_ids": i, "labels": i} for i in ids]).items()
@@ -118,9 +116,7 @@ class Language(Recipe):
         with ExitStack() as undo:
             if self.fast:
                 undo.enter_context(packing(inner := unwrapped(model)))
-                if config.device == "cpu" and not config.shard:
-                    undo.enter_context(fused_layers(inner))
-                    undo.enter_context(kept_gradient(inner.get_input_embeddings()))
+                if undo.enter_context(cpu_layers(inner, config)):
                     undo.enter_context(swapped(self, "in_place", True))
                 if config.device == "cpu" and config.micro_batch_size == "auto":
                     values = inner.config.num_hidden_layers * inner.get_output_embeddings().in_features

@@ -51,15 +51,11 @@ class LivePlot(View):
         self.run = run if isinstance(run, Run) else open_run(str(run))
         self._curves: Any = None
         self._chart, self._drawn, self._due = Chart(headline=False), (), 0.0
+        self._make_controls()
+        self._lay_out()
+        self.watch()
 
-        self.title, self.facts, self.alerts, self.notes, self.answer = (
-            ui.HTML(),
-            ui.HTML(),
-            ui.HTML(),
-            ui.HTML(),
-            Slot(),
-        )
-        self.picture = ui.Image(format="png", width=900, layout={"display": "none"})
+    def _make_controls(self) -> None:
         self.log_scale = ui.Checkbox(description="Log scale", indent=False, layout={"width": "95px"})
         self.smoothing = ui.FloatSlider(
             0.1,
@@ -79,6 +75,13 @@ class LivePlot(View):
             "Save now": self._order("Save now", self.run.save, "Saving after this update…"),
             "Set rate": self._order("Set rate", self._set_rate, "The next update uses the new rate."),
         }
+        for control in (self.log_scale, self.smoothing):
+            control.observe(self.watch, "value")
+
+    def _lay_out(self) -> None:
+        self.title, self.facts, self.alerts, self.notes = (ui.HTML() for _ in range(4))
+        self.answer = Slot()
+        self.picture = ui.Image(format="png", width=900, layout={"display": "none"})
         *steering, set_rate = self.buttons.values()
         steering, rate = ([], []) if self.run.recipe == "recorded" else (steering, [self.rate, set_rate])
         below = row(self.log_scale, self.smoothing, classed(ui.Box(), "tk-fill"), *rate)
@@ -91,9 +94,6 @@ class LivePlot(View):
             self.answer,
             self.notes,
         )
-        for control in (self.log_scale, self.smoothing):
-            control.observe(self.watch, "value")
-        self.watch()
 
     def _order(self, label: str, action: Callable[[], Any], saying: str) -> ui.Button:
         def give() -> str:

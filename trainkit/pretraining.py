@@ -140,6 +140,33 @@ def _hold_out(windows: Callable, pieces: Callable, survey: Survey, share: float,
     return train, windows(_some(pieces, lambda number: derive(seed, number) < edge), key + "/valid")
 
 
+def _corpus(
+    data: Any, valid: Any, text: str | None, choice: Any, vocab_size: int, length: int, needed: int, seed: int
+) -> tuple[Any, Windows, Windows | None]:
+    """The tokenizer, and the training and validation windows. Of a stream, about the `needed` tokens are fetched."""
+    share, by_character = valid_share(valid, 0.05), choice == "char"
+    pieces = _documents(data, text, int(needed * (1 if by_character else 5) / (1 - (share or 0))))
+    other = _documents(valid, text, 10**6) if share is None else None
+    survey, other_survey = Survey(pieces()), Survey(other() if other else ())
+    tokenizer = _tokenizer(choice, pieces, survey, other_survey, vocab_size)
+
+    def windows(text: Iterator[Piece], key: str, part: tuple = (0, 1), seed: int | None = None) -> Windows:
+        return _windows(*tokenised(text, key, tokenizer, by_character), part, length, seed)
+
+    if share and valid is None:
+        share = min(share, 250_000 / max(survey.characters, 1))
+    if share:
+        return tokenizer, *_hold_out(windows, pieces, survey, share, seed)
+    return tokenizer, windows(pieces(), survey.hash, seed=seed), windows(other(), other_survey.hash) if other else None
+
+
+def _check_logits(model: nn.Module, tokens: int) -> None:
+    ids = torch.zeros(1, 2, dtype=torch.long, device=next(model.parameters()).device)
+    with torch.no_grad(), mode(model, training=False):
+        if (outputs := logits_of(model, ids).shape[-1]) < tokens:
+            raise ValueError(f"The model gives {outputs} logits, but the tokenizer has {tokens} tokens.")
+
+
 class Pretrain(Language):
     """Pretraining on windows of one long text."""
 
@@ -163,6 +190,9 @@ class Pretrain(Language):
             return self.replay(work, batch, *arguments)
         return super().run_pass(work, batch, *arguments)
 
+    def kept_bytes(self) -> int:
+        return self.replay.bytes if self.replay else 0
+
     @classmethod
     def prepare(
         cls,
@@ -181,39 +211,14 @@ class Pretrain(Language):
     ) -> Self:
         if config.lora:
             raise SettingError("lora= adapts a pretrained model, and pretrain starts from nothing: use finetune.")
-        architecture, by_character = architecture if model is None else model, tokenizer == "char"
-        length = length_limit(
-            None if isinstance(architecture, str) else architecture,
-            None,
-            config.max_length,
-            64 if by_character else 128,
-        )
+        architecture = architecture if model is None else model
+        given = None if isinstance(architecture, str) else architecture
+        length = length_limit(given, None, config.max_length, 64 if tokenizer == "char" else 128)
         defaults = {"steps": 1000, "batch_size": 16, "max_length": length}
-        share = valid_share(valid, 0.05)
-        needed = (config.steps or 1000) * (config.batch_size or 16) * length * (1 if by_character else 5)
-        pieces = _documents(data, text, int(needed / (1 - (share or 0))))
-        other = _documents(valid, text, 10**6) if share is None else None
-        survey, other_survey = Survey(pieces()), Survey(other() if other else ())
-        tokenizer = _tokenizer(tokenizer, pieces, survey, other_survey, vocab_size)
-
-        def windows(text: Iterator[Piece], key: str, part: tuple = (0, 1), seed: int | None = None) -> Windows:
-            return _windows(*tokenised(text, key, tokenizer, by_character), part, length, seed)
-
-        if share and valid is None:
-            share = min(share, 250_000 / max(survey.characters, 1))
-        if share:
-            train, held = _hold_out(windows, pieces, survey, share, config.seed)
-        else:
-            train = windows(pieces(), survey.hash, seed=config.seed)
-            held = windows(other(), other_survey.hash) if other else None
-
+        needed = (config.steps or defaults["steps"]) * (config.batch_size or defaults["batch_size"]) * length
+        tokenizer, train, held = _corpus(data, valid, text, tokenizer, vocab_size, length, needed, config.seed)
         model = _architecture(architecture, layers, heads, width, tokenizer, length)
-        with torch.no_grad(), mode(model, training=False):
-            outputs = logits_of(
-                model, torch.zeros(1, 2, dtype=torch.long, device=next(model.parameters()).device)
-            ).shape[-1]
-        if outputs < len(tokenizer):
-            raise ValueError(f"The model gives {outputs} logits, but the tokenizer has {len(tokenizer)} tokens.")
+        _check_logits(model, len(tokenizer))
         task = cls(config, model, tokenizer, train, held, {"defaults": defaults})
         sizes = f"{len(train.tokens):,} training and {len(held.tokens) if held else 0:,} validation tokens"
         task.notes.insert(

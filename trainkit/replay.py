@@ -145,6 +145,7 @@ class Replay:
         self.last: tuple = (None, None)  # the kind of the pass before, and its batch
         self.kind: Any = None  # of the pass that was recorded, or refused
         self.again: Callable | None = None
+        self.bytes = 0  # of the last tape that was finished
 
     def __call__(self, work: Callable, batch: dict[str, Any], *arguments: Any) -> tuple:
         if not self.snapshot.holds():
@@ -178,6 +179,7 @@ class Replay:
         with Tape() as tape:
             total, count = work(example | inputs, *arguments)
         total, gradients = total.detach(), [(w, w.grad) for w in self.weights if w.grad is not None]
+        self.bytes = tape.bytes
 
         def again(batch: dict[str, Any]) -> tuple:
             for name, place in inputs.items():

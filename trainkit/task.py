@@ -97,6 +97,10 @@ class Task:
         """Do `work`, which is the loss and its backward pass. A fast path may have a quicker way."""
         return work(batch, *arguments)
 
+    def kept_bytes(self) -> int:
+        """The memory that `run_pass` now keeps from one update to the next."""
+        return 0
+
     def identity(self) -> dict[str, str]:
         """What must be the same for a run to resume, by name."""
         shapes = [(name, tuple(p.shape), p.requires_grad) for name, p in self.model.named_parameters()]
