@@ -9,8 +9,10 @@ import torch
 from tiny import EXACT, ONE_SGD_STEP, animals, notes, pairs, points, same, saved, stop_at, transformer, untimed
 from torch import nn
 
-from trainkit import Config, Dashboard, classify, detect_hardware, finetune, fit, open_run
+from trainkit import Config, Dashboard, HardwarePicker, classify, detect_hardware, finetune, fit, open_run
 from trainkit.lanes import LANES
+from trainkit.loop import resolve
+from trainkit.tuning import trial_job
 
 WIDE = {"hidden_size": 128, "intermediate_size": 160, "num_key_value_heads": 4, "initializer_range": 0.02}
 AUTO = {"device": "cpu", "progress": False, "steps": 1}
@@ -59,22 +61,30 @@ def test_without_vnni_only_zen_3_gets_it(monkeypatch, cpu, int16):
     assert detect_hardware().devices[-1].int16 is int16
 
 
-@pytest.mark.parametrize(
-    ("flags", "settings", "ticked"),
-    [
-        (VNNI, {}, True),
-        ({}, {}, False),
-        (VNNI, {"precision": "fp32"}, False),
-        (VNNI, {"int16": False}, False),
-        (VNNI | BF16, {"int16": True}, True),
-        ({}, {"int16": True}, True),
-    ],
-)
-def test_the_dashboard_starts_from_what_was_asked(monkeypatch, flags, settings, ticked):
+@pytest.mark.parametrize("flags", [{}, VNNI, VNNI | BF16, VNNI | BF16 | AMX], ids=str)
+def test_the_dashboard_starts_from_what_the_call_would_choose(tokenizer, monkeypatch, flags):
     monkeypatch.setattr("torch.cpu.get_capabilities", lambda: flags)
-    dashboard = Dashboard(device="cpu", **settings)
-    assert (dashboard.hardware.int16.value, dashboard.hardware.precision.value) == (ticked, "fp32")
-    dashboard.close()
+    monkeypatch.setattr("torch.backends.mkldnn.is_available", lambda: True)
+    asked = [{}, {"precision": "fp32"}, {"int16": False}, {"int16": True}, {"lora": 2}, {"fast": False}]
+    calls = [("finetune", transformer("llama", **WIDE), pairs(2), {"tokenizer": tokenizer} | each) for each in asked]
+    for task, model, data, settings in [*calls, ("fit", network(), points(), {})]:
+        dashboard = Dashboard(model, data, task=task, device="cpu", **settings)
+        shown = dashboard.hardware.int16.value, dashboard.hardware.precision.value
+        dashboard.close()
+        job = trial_job(model, data, task, settings | {"device": "cpu"})
+        chosen = resolve(job.config, job.task())
+        assert shown == (chosen.int16, chosen.precision), (task, settings)
+
+
+@pytest.mark.parametrize(("flags", "figures"), [({}, 3), (VNNI, 4)])
+def test_the_picker_measures_it_where_it_is_offered(monkeypatch, flags, figures):
+    monkeypatch.setattr("torch.cpu.get_capabilities", lambda: flags)
+    picker = HardwarePicker()
+    picker.device.value = picker.hardware.devices[-1]
+    picker.measure()
+    picker.speeds.wait()
+    assert picker.speeds.value.count("GFLOP/s") == figures and ("int16" in picker.speeds.value) == bool(flags)
+    picker.close()
 
 
 def test_the_product_is_right_with_the_other_width_of_lanes():

@@ -12,13 +12,17 @@ import numpy as np
 import pytest
 import torch
 from hypothesis import given, strategies
+from tiny import animals, mlp, pairs, points, transformer
 
 from trainkit import Dashboard, HardwarePicker, LivePlot, OptimizerPicker, Recorder, fit, pickers
+from trainkit.choices import TASKS
 from trainkit.curves import Curves, smooth, thin
 from trainkit.hardware import Hardware, detect_hardware
+from trainkit.loop import resolve
 from trainkit.optim import OPTIMIZERS
 from trainkit.plot import Chart
 from trainkit.progress import Progress
+from trainkit.tuning import trial_job
 from trainkit.widgets import Slot
 
 NASTY = "<img src=x onerror=alert(1)> $\\bad{$ '\""
@@ -263,3 +267,18 @@ def test_trials_leave_the_model_and_the_random_state_alone():
     assert "<img" in dashboard.optimizer.result.wait() and dashboard.settings["lr"] > 0
     assert torch.equal(model.weight, weight) and torch.equal(torch.get_rng_state(), state)
     dashboard.close()
+
+
+def test_the_previewed_schedule_is_the_one_that_each_task_trains_with(tokenizer):
+    calls = {
+        "finetune": (transformer(), pairs(), {"tokenizer": tokenizer}),
+        "classify": (transformer("bert", 2), animals(), {"tokenizer": tokenizer}),
+        "pretrain": (None, ["to be, or not to be " * 200], {}),
+        "looped": (None, None, {}),
+        "fit": (mlp(), points(), {}),
+    }
+    for task, kind in TASKS.items():
+        model, data, keywords = calls[recipe := task.replace("self_train", "classify")]
+        job = trial_job(model, data, recipe, keywords)
+        config = resolve(job.config, job.task())
+        assert (config.schedule, config.warmup) == kind.schedule, task

@@ -26,7 +26,7 @@ import trainkit
 from .browser import Result, RunsTable
 from .choices import TASKS, TaskPicker
 from .config import Config
-from .hardware import pick_device
+from .hardware import Device, pick_device
 from .jobs import make_job
 from .live import LivePlot
 from .optim import find_optimizer
@@ -72,6 +72,26 @@ _PICKED = (
 )
 
 
+def _setting_fields() -> dict[str, Any]:
+    """A field for each setting that no picker holds, the main ones first."""
+    form = {name: field(label, "auto") for name, label in _MAIN.items()}
+    for each in fields(Config):
+        if each.name not in (*_MAIN, *_PICKED.split(), "progress", "background"):
+            words = ["True", "False"] if isinstance(each.default, bool) else each.metadata["words"]
+            form[each.name] = field(each.name, "auto" if each.default is None else each.default, words)
+    for name in ("lora", "quantize", "patience", "trackers"):
+        form[name].placeholder = "off"
+    classed(form["activation_checkpointing"], "tk-wide")
+    return form
+
+
+def _expects_int16(task: str, device: Device, settings: dict[str, Any]) -> bool:
+    """Whether the call would choose int16 products, as far as can be told without loading its model."""
+    if task in ("fit", "looped") or "precision" in settings or not settings.get("fast", True):
+        return False
+    return device.int16 and (device.precision == "fp32" or not settings.get("lora"))
+
+
 class Dashboard(View):
     """Pick a task, a model, data, hardware and an optimizer; then start, watch and steer the run.
 
@@ -103,16 +123,16 @@ class Dashboard(View):
         self.hardware = HardwarePicker()
         self.optimizer = OptimizerPicker(self.task.value.get("model"), hardware=self.hardware)
         self.optimizer.trial = self._trial
-        self.fields = {name: field(label, "auto") for name, label in _MAIN.items()}
-        for each in fields(Config):
-            if each.name not in (*_MAIN, *_PICKED.split(), "progress", "background"):
-                words = ["True", "False"] if isinstance(each.default, bool) else each.metadata["words"]
-                self.fields[each.name] = field(each.name, "auto" if each.default is None else each.default, words)
-        for name in ("lora", "quantize", "patience", "trackers"):
-            self.fields[name].placeholder = "off"
-        classed(self.fields["activation_checkpointing"], "tk-wide")
+        self.fields = _setting_fields()
         self._prefill(settings)
+        self._lay_out()
+        self.tabs.observe(self._tab_changed, "selected_index")
+        self.task.on_change = self._changed
+        for control in (self.hardware, self.optimizer, *self.fields.values()):
+            control.observe(self._changed, "value")
+        self._changed()
 
+    def _lay_out(self) -> None:
         main, rest = (list(self.fields.values())[part] for part in (slice(len(_MAIN)), slice(len(_MAIN), None)))
         self.start_button = button("Start training", self.start, button_style="primary", icon="play")
         self.summary, self.problem, self.code = classed(ui.HTML(), "tk-fill"), ui.HTML(), classed(ui.HTML(), "tk-call")
@@ -129,14 +149,9 @@ class Dashboard(View):
             card("The same in Python", self.code, self.problem, actions, self.estimated),
         ]
         self.started.show(soft("No run is open. Start one, or open one under Runs."))
-        self.page, self.runs = classed(ui.VBox([self.started]), "tk"), RunsTable(root, self.attach)
+        self.page, self.runs = classed(ui.VBox([self.started]), "tk"), RunsTable(self.root, self.attach)
         self.tabs = ui.Tab([classed(ui.VBox(setup), "tk"), self.page, self.runs], titles=["Set up", "Run", "Runs"])
         self.arrange(self.tabs)
-        self.tabs.observe(self._tab_changed, "selected_index")
-        self.task.on_change = self._changed
-        for control in (self.hardware, self.optimizer, *self.fields.values()):
-            control.observe(self._changed, "value")
-        self._changed()
 
     def _prefill(self, settings: dict[str, Any]) -> None:
         hardware, optimizer = self.hardware, self.optimizer
@@ -146,10 +161,8 @@ class Dashboard(View):
             hardware.device.value = next(each for each in hardware.hardware.devices if each.name == name)
         if isinstance(settings.get("optimizer"), str):
             settings["optimizer"] = find_optimizer(settings["optimizer"]).name
-        if "precision" in settings:  # as in a call, a precision that is asked for is exact
-            settings.setdefault("int16", False)
-        elif settings.get("int16"):
-            settings["precision"] = "fp32"
+        if settings.setdefault("int16", _expects_int16(self.task.task.value, hardware.device.value, settings)):
+            settings.setdefault("precision", "fp32")
         menus = {
             "precision": hardware.precision,
             "int16": hardware.int16,

@@ -12,7 +12,7 @@ import math
 import os
 import platform
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -206,13 +206,15 @@ def keeping_memory() -> Iterator[None]:
         libc.malloc_trim(0)
 
 # %% ../nbs/00_hardware.ipynb #20205eb0
-def matmul_speed(device: str = "cpu", precision: str = "fp32", seconds: float = 0.5) -> float:
+def matmul_speed(
+    device: str = "cpu", precision: str = "fp32", seconds: float = 0.5, product: Callable = torch.matmul
+) -> float:
     """The best rate of a square matrix product, in GFLOP/s. The size grows only while time remains."""
     best, size, deadline = 0.0, 128, time.perf_counter() + seconds
     while not best or time.perf_counter() < deadline:
         matrix = torch.full((size, size), 0.01, device=device, dtype=PRECISIONS[precision])
         start = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()
+        product(matrix, matrix)[0, 0].item()
         took = time.perf_counter() - start
         best = max(best, 2 * size**3 / took / 1e9)
         size = min(size * 2, 8192) if took < seconds / 40 else size

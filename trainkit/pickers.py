@@ -8,6 +8,7 @@ __all__ = ['HardwarePicker', 'OptimizerPicker']
 # %% ../nbs/46_pickers.ipynb #c4f70efc
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import ipywidgets as ui
@@ -46,6 +47,17 @@ def _size(count: float) -> str:
         if count >= size:
             return f"{count / size:.{int(count / size < 100)}f} {unit}"
     return f"{count:.0f} bytes"
+
+
+def _int16_speed() -> float:
+    addmm = load("products.int16_addmm")
+
+    def product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+        return addmm(torch.empty_like(a), a, b, beta=0)
+
+    with torch.no_grad():
+        matmul_speed(seconds=0, product=product)  # compiles the kernel
+        return matmul_speed(product=product)
 
 
 class HardwarePicker(View):
@@ -125,16 +137,19 @@ class HardwarePicker(View):
         )
 
     def measure(self) -> None:
-        """Time a matrix product in each precision on the chosen device."""
+        """Time a matrix product on the chosen device in each precision, and in int16 where that is offered."""
         device = self.device.value
+        ways: dict[str, Callable] = {name: partial(matmul_speed, device.name, name) for name in PRECISIONS}
+        if device.int16 or self.int16.value:
+            ways["fp32 with int16 products"] = _int16_speed
 
-        def speed(precision: str) -> str:
+        def speed(way: Callable) -> str:
             try:
-                return f"{matmul_speed(device.name, precision):,.1f} GFLOP/s"
+                return f"{way():,.1f} GFLOP/s"
             except (RuntimeError, TypeError) as error:
                 return f"does not work: {error}"
 
-        self.speeds.fill(lambda: table([*PRECISIONS], [[*map(speed, PRECISIONS)]]), "Measuring…")
+        self.speeds.fill(lambda: table([*ways], [[*map(speed, ways.values())]]), "Measuring…")
 
 # %% ../nbs/46_pickers.ipynb #f3dbf0b9
 _probed: dict[tuple, list[dict]] = {}
