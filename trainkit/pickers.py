@@ -130,8 +130,11 @@ class HardwarePicker(View):
             if (kinds := ", ".join(kind for kind in missing if bool(built[kind]) == wanted))
         ]
         why = "the only device" if len(self.hardware.devices) == 1 else "the first accelerator"
+        advice = f"Recommended: {best.name}, {why} here. On {device.name} use {device.precision}, as {device.reason}."
+        if device.int16 and device.precision != "fp32":
+            advice += " To train all of a wide model, fp32 with int16 products is faster still."
         self.reasons.value = (
-            soft(f"Recommended: {best.name}, {why} here. On {device.name} use {device.precision}, as {device.reason}.")
+            soft(advice)
             + soft(" ".join([f"{_size(device.free)} of its memory is free.", *absent]))
             + alert(f"{device.label} only emulates {precision}, which is slow.") * (precision not in device.native)
         )
