@@ -31,6 +31,7 @@ class Picture(Figure):
     """A figure that shows itself in a notebook without pyplot."""
 
     def __init__(self, width: float = WIDTH, height: float = 3.6, layout: Any = "constrained") -> None:
+        """`width` and `height` are in inches."""
         super().__init__((width, height), 125, facecolor="white", layout=layout)
         FigureCanvasAgg(self)
         self._kept: dict[Artist, tuple[Any, np.ndarray, np.ndarray]] = {}
