@@ -61,6 +61,27 @@ def test_without_vnni_only_zen_3_gets_it(monkeypatch, cpu, int16):
     assert detect_hardware().devices[-1].int16 is int16
 
 
+@pytest.mark.parametrize(
+    ("flags", "settings", "ticked"),
+    [
+        (VNNI, {}, True),
+        ({}, {}, False),
+        (VNNI, {"precision": "fp32"}, False),
+        (VNNI, {"int16": False}, False),
+        (VNNI | BF16, {"int16": True}, True),
+        ({}, {"int16": True}, True),
+        (VNNI | BF16, {}, True),
+        (VNNI, {"fast": False}, False),
+        (VNNI, {"task": "looped"}, False),
+    ],
+)
+def test_the_dashboard_starts_from_what_was_asked(monkeypatch, flags, settings, ticked):
+    monkeypatch.setattr("torch.cpu.get_capabilities", lambda: flags)
+    dashboard = Dashboard(device="cpu", **settings)
+    assert (dashboard.hardware.int16.value, dashboard.hardware.precision.value) == (ticked, "fp32")
+    dashboard.close()
+
+
 @pytest.mark.parametrize("flags", [{}, VNNI, VNNI | BF16, VNNI | BF16 | AMX], ids=str)
 def test_the_dashboard_starts_from_what_the_call_would_choose(tokenizer, monkeypatch, flags):
     monkeypatch.setattr("torch.cpu.get_capabilities", lambda: flags)

@@ -26,9 +26,10 @@ import trainkit
 from .browser import Result, RunsTable
 from .choices import TASKS, TaskPicker
 from .config import Config
-from .hardware import Device, pick_device
+from .hardware import pick_device
 from .jobs import make_job
 from .live import LivePlot
+from .loop import int16_suits
 from .optim import find_optimizer
 from .pickers import HardwarePicker, OptimizerPicker
 from .run import Run
@@ -85,13 +86,6 @@ def _setting_fields() -> dict[str, Any]:
     return form
 
 
-def _expects_int16(task: str, device: Device, settings: dict[str, Any]) -> bool:
-    """Whether the call would choose int16 products, as far as can be told without loading its model."""
-    if task in ("fit", "looped") or "precision" in settings or not settings.get("fast", True):
-        return False
-    return device.int16 and (device.precision == "fp32" or not settings.get("lora"))
-
-
 class Dashboard(View):
     """Pick a task, a model, data, hardware and an optimizer; then start, watch and steer the run.
 
@@ -115,7 +109,7 @@ class Dashboard(View):
         self.live: LivePlot | None = None
         self._starting = threading.Lock()
         settings = {each.name: given.pop(each.name) for each in fields(Config) if each.name in given}
-        make_job("fit", settings)
+        config = make_job("fit", settings).config
         own = isinstance(model, nn.Module) and "tokenizer" not in given
         self.task = TaskPicker(
             task or ("fit" if own else "finetune"), self.root / "uploads", model=model, data=data, valid=valid, **given
@@ -124,7 +118,7 @@ class Dashboard(View):
         self.optimizer = OptimizerPicker(self.task.value.get("model"), hardware=self.hardware)
         self.optimizer.trial = self._trial
         self.fields = _setting_fields()
-        self._prefill(settings)
+        self._prefill(settings, config)
         self._lay_out()
         self.tabs.observe(self._tab_changed, "selected_index")
         self.task.on_change = self._changed
@@ -153,7 +147,7 @@ class Dashboard(View):
         self.tabs = ui.Tab([classed(ui.VBox(setup), "tk"), self.page, self.runs], titles=["Set up", "Run", "Runs"])
         self.arrange(self.tabs)
 
-    def _prefill(self, settings: dict[str, Any]) -> None:
+    def _prefill(self, settings: dict[str, Any], config: Config) -> None:
         hardware, optimizer = self.hardware, self.optimizer
         settings = {k: v for k, v in settings.items() if k != "background" and v != getattr(Config(), k)}
         if "device" in settings:
@@ -161,7 +155,8 @@ class Dashboard(View):
             hardware.device.value = next(each for each in hardware.hardware.devices if each.name == name)
         if isinstance(settings.get("optimizer"), str):
             settings["optimizer"] = find_optimizer(settings["optimizer"]).name
-        if settings.setdefault("int16", _expects_int16(self.task.task.value, hardware.device.value, settings)):
+        recipe = self.task.task.value not in ("fit", "looped")
+        if settings.setdefault("int16", recipe and int16_suits(config, hardware.device.value)):
             settings.setdefault("precision", "fp32")
         menus = {
             "precision": hardware.precision,
