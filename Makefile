@@ -14,7 +14,7 @@ setup: .venv/installed
 	touch $@
 
 demo: setup
-	$(BIN)/python -c 'from trainkit.demo import demo; demo()'
+	$(BIN)/python -c 'from trainkit.recipes.demo import demo; demo()'
 
 lab: setup
 	$(BIN)/jupyter lab nbs/index.ipynb

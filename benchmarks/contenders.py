@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from trainkit import detect_hardware
-from trainkit.modules import logits_of
+from trainkit.core.modules import logits_of
 
 BEST = detect_hardware().best
 STOPS: list[Callable | None] = []  # for each mark to come, last first: what to call there
@@ -54,7 +54,7 @@ def load(job: Job) -> nn.Module:
 
 
 def pad(rows: list[dict]) -> dict[str, Tensor]:
-    from trainkit.batches import collate_rows
+    from trainkit.core.batches import collate_rows
 
     return collate_rows([row | {"attention_mask": [1] * len(row["input_ids"])} for row in rows])
 

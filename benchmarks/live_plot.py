@@ -18,8 +18,8 @@ import psutil
 from jupyter_client.manager import start_new_kernel
 
 from trainkit import Recorder
-from trainkit.curves import Curves
-from trainkit.plot import Chart
+from trainkit.views.curves import Curves
+from trainkit.views.plot import Chart
 
 
 def redraw(root: str, steps: int = 1_000_000) -> None:

@@ -8,8 +8,8 @@ import pandas as pd
 import torch
 from speed import JOBS, prepare
 
-from trainkit.modules import mode, twin
-from trainkit.tuning import trial, trial_job
+from trainkit.core.modules import mode, twin
+from trainkit.experiments.tuning import trial, trial_job
 
 WAYS: dict[str, dict[str, Any]] = {
     "fp32": {"precision": "fp32"},

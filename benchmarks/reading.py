@@ -48,7 +48,7 @@ def measure(reader: str, path: str) -> None:
     """Read one file and print the figures as JSON."""
     import datasets
 
-    from trainkit.data import read_data
+    from trainkit.data.reading import read_data
 
     datasets.disable_progress_bars()
     before, start, cpu = peak_megabytes(), time.perf_counter(), time.process_time()

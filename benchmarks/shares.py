@@ -13,11 +13,11 @@ import contenders
 import pandas as pd
 from speed import JOBS, prepare
 
-from trainkit.loop import Training
-from trainkit.modules import swapped
-from trainkit.parallel import LAUNCH, Kernel
+from trainkit.backends.cpu.parallel import LAUNCH, Kernel
+from trainkit.core.loop import Training
+from trainkit.core.modules import swapped
 
-PARTS = {"trainkit.products": "int16 products", "trainkit.attention": "attention"}
+PARTS = {"trainkit.backends.cpu.products": "int16 products", "trainkit.backends.cpu.attention": "attention"}
 
 
 def shares(job: dict[str, Any]) -> pd.Series:

@@ -21,10 +21,10 @@ from contenders import BEST, CONTENDERS
 from transformers.trainer_pt_utils import get_length_grouped_indices
 
 from trainkit import read_data
-from trainkit.columns import labelled_rows, language_rows
-from trainkit.hardware import matmul_speed
-from trainkit.models import load_tokenizer, skeleton
-from trainkit.prompts import Format
+from trainkit.core.hardware import matmul_speed
+from trainkit.data.columns import labelled_rows, language_rows
+from trainkit.data.prompts import Format
+from trainkit.recipes.models import load_tokenizer, skeleton
 
 JOBS: dict[str, dict[str, Any]] = {
     "distilgpt2": {"model": "distilbert/distilgpt2", "batch_size": 8, "steps": 8, "lr": 1e-4, "labels": 0},

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from tiny import EXACT, animals, mlp, pairs, points, stop_at, transformer
 
 from trainkit import classify, finetune, fit, pretrain, self_train, train_looped
-from trainkit.ranks import local
+from trainkit.core.ranks import local
 
 SETTINGS = EXACT | {"optimizer": "adamw", "optimizer_options": {"eps": 1e-3}, "lr": 0.003, "resume": True}
 RANK = int(os.getenv("RANK", 0))

@@ -17,9 +17,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from trainkit import store
-from trainkit.columns import labelled_rows, report
-from trainkit.data import read_data, write_csv
+from trainkit.data import arrow as store
+from trainkit.data.columns import labelled_rows, report
+from trainkit.data.reading import read_data, write_csv
 
 AWKWARD = ["NA", "null", "None", "007", "1e5", "2020-01-01"]
 PAIRS = [("Café “good”, très; bon", "pos"), ('say "no"\nagain', "neg"), *zip(AWKWARD, AWKWARD[::-1])]

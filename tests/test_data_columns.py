@@ -7,8 +7,8 @@ import datasets
 import pandas as pd
 import pytest
 
-from trainkit.columns import hold_out, labelled_rows, language_rows, report
-from trainkit.data import read_data
+from trainkit.data.columns import hold_out, labelled_rows, language_rows, report
+from trainkit.data.reading import read_data
 
 CHAT = [{"role": "user", "content": "q"}, {"role": "assistant", "content": " a"}]
 PAIR, TASK = {"prompt": "q", "completion": "a"}, {"instruction": "q", "input": "", "output": "a"}

@@ -19,7 +19,7 @@ import torch.nn.functional as F
 from tiny import EXACT, ONE_SGD_STEP, mlp, notes, points, same, stop_at, untimed
 from torch import nn
 
-import trainkit.checkpoint
+import trainkit.core.checkpoint
 from trainkit import RunError, fit, open_run
 
 SETTINGS = EXACT | {"steps": 8, "batch_size": 4, "lr": 0.05, "micro_batch_size": 4}
@@ -164,7 +164,7 @@ def test_a_failure_at_each_file_operation_of_a_save_loses_nothing(monkeypatch):
                     (os, "replace"),
                     (os, "mkdir"),
                     (os, "unlink"),
-                    (trainkit.checkpoint, "save_file"),
+                    (trainkit.core.checkpoint, "save_file"),
                 ] * (record["step"] == 2):
                     failing(patch, owner, name, at)
 

@@ -14,7 +14,7 @@ from tiny import EXACT, ONE_SGD_STEP, notes, pairs, same, saved, stop_at, transf
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from trainkit import estimate, finetune, open_run, preview
-from trainkit.prompts import Format
+from trainkit.data.prompts import Format
 
 
 def plain_batch(tokenizer, rows):
@@ -84,8 +84,8 @@ def test_a_cpu_cuts_long_batches_into_passes_that_keep_the_gradient_and_exact_re
         ):
             return finetune(model, pairs(), 0, tokenizer=tokenizer, batch_size=11, **settings), passes
 
-    monkeypatch.setattr("trainkit.language.PASS_VALUES", 0)
-    monkeypatch.setattr("trainkit.language.PASS_TOKENS", 40)
+    monkeypatch.setattr("trainkit.recipes.language.PASS_VALUES", 0)
+    monkeypatch.setattr("trainkit.recipes.language.PASS_TOKENS", 40)
     (cut, passes), (plain, _) = (train(transformer("llama"), fast=fast, **ONE_SGD_STEP) for fast in (True, False))
     same(cut.model, plain.model, 2e-5)
     assert max(passes) < 60 < cut.history[0]["tokens"]
@@ -283,14 +283,14 @@ def test_estimate_counts_what_a_run_then_holds(tokenizer):
 
 def test_estimate_counts_what_comes_into_the_process_with_the_model(tokenizer, monkeypatch):
     sizes = iter([10**8, 3 * 10**8])  # before and after loading
-    monkeypatch.setattr("trainkit.estimates.used_memory", lambda device: next(sizes))
+    monkeypatch.setattr("trainkit.experiments.estimates.used_memory", lambda device: next(sizes))
     plan = estimate(transformer(), pairs(), tokenizer=tokenizer, steps=1, device="cpu")
     assert plan.overhead + plan.weights == 3 * 10**8
 
 
 def test_estimate_plans_for_a_lighter_batch_that_runs_whole(tokenizer, monkeypatch):
-    monkeypatch.setattr("trainkit.language.PASS_VALUES", 0)
-    monkeypatch.setattr("trainkit.language.PASS_TOKENS", 50)
+    monkeypatch.setattr("trainkit.recipes.language.PASS_VALUES", 0)
+    monkeypatch.setattr("trainkit.recipes.language.PASS_TOKENS", 50)
     light, heavy = ([{"text": "a" * length}] * 2 for length in (22, 28))  # two heavy rows take a pass each
 
     def activations(rows):

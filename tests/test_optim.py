@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from trainkit import optim, optim_table
-from trainkit.optim import (
+from trainkit.optim.factory import (
     OPTIMIZERS,
     check_optimizer,
     find_optimizer,
@@ -305,7 +305,7 @@ SHARDED = """
 import copy, sys, torch, torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from trainkit.optim import OPTIMIZERS, make_optimizer
+from trainkit.optim.factory import OPTIMIZERS, make_optimizer
 dist.init_process_group("gloo", init_method="file://" + sys.argv[2], rank=int(sys.argv[1]), world_size=2)
 mesh = init_device_mesh("cpu", (2,))
 for name, row in OPTIMIZERS.items():

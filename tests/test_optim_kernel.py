@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from trainkit import kernels
-from trainkit.optim import OPTIMIZERS, make_optimizer
+from trainkit.optim.factory import OPTIMIZERS, make_optimizer
 
 NAMES = [name for name, row in OPTIMIZERS.items() if row.bits == 8 and not row.paged]
 

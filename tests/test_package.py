@@ -101,5 +101,5 @@ def test_the_examples_in_the_manual_run(page, tokenizer):
         for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.S):
             exec(compile(block, page.name, "exec"), names)
     finally:
-        trainkit.optim.OPTIMIZERS.pop("nadam", None)
+        trainkit.optim.factory.OPTIMIZERS.pop("nadam", None)
         ipywidgets.Widget.close_all()  # an example's open plot would go on polling during later tests

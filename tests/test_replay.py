@@ -8,8 +8,8 @@ import torch
 from tiny import EXACT, same, stop_at, transformer, untimed
 
 from trainkit import estimate, estimates, open_run, pretrain, replay
-from trainkit.pretraining import Pretrain
-from trainkit.task import Task
+from trainkit.core.task import Task
+from trainkit.recipes.pretraining import Pretrain
 
 TEXT = [" ".join(f"line {n} of {n * n}" for n in range(200))]
 SMALL = EXACT | {"layers": 2, "heads": 2, "width": 16, "max_length": 16, "batch_size": 4, "steps": 8, "lr": 0.01}

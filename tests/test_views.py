@@ -15,15 +15,15 @@ from hypothesis import given, strategies
 from tiny import animals, mlp, pairs, points, transformer
 
 from trainkit import Dashboard, HardwarePicker, LivePlot, OptimizerPicker, Recorder, fit, pickers
-from trainkit.choices import TASKS
-from trainkit.curves import Curves, smooth, thin
-from trainkit.hardware import Hardware, detect_hardware
-from trainkit.loop import resolve
-from trainkit.optim import OPTIMIZERS
-from trainkit.plot import Chart
-from trainkit.progress import Progress
-from trainkit.tuning import trial_job
-from trainkit.widgets import Slot
+from trainkit.core.hardware import Hardware, detect_hardware
+from trainkit.core.loop import resolve
+from trainkit.experiments.tuning import trial_job
+from trainkit.optim.factory import OPTIMIZERS
+from trainkit.views.choices import TASKS
+from trainkit.views.curves import Curves, smooth, thin
+from trainkit.views.plot import Chart
+from trainkit.views.progress import Progress
+from trainkit.views.widgets import Slot
 
 NASTY = "<img src=x onerror=alert(1)> $\\bad{$ '\""
 
@@ -141,9 +141,9 @@ def test_a_broken_display_does_not_end_training(monkeypatch):
 
 def test_progress_loads_no_drawing_library_and_figures_need_no_pyplot():
     code = """
-import sys, trainkit.progress
+import sys, trainkit.views.progress
 assert not {"matplotlib", "ipywidgets"} & set(sys.modules)
-from trainkit.figures import plot_losses
+from trainkit.views.figures import plot_losses
 assert plot_losses({"a": [2, 1]})._repr_png_() and "matplotlib.pyplot" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", code], check=True)
