@@ -21,6 +21,7 @@ lab: setup
 
 export: setup
 	$(BIN)/nbdev-export
+	$(BIN)/python tools/write_calls.py > trainkit/_calls.pyi
 
 # nbdev's own tests pass with stale exports, so export afresh into a scratch folder and compare.
 check: setup
@@ -29,6 +30,7 @@ check: setup
 	$(BIN)/mypy
 	scratch=$$(mktemp -d) && trap 'rm -rf $$scratch' EXIT && mkdir $$scratch/trainkit \
 	  && cp -R nbs pyproject.toml settings.ini $$scratch && cp trainkit/__init__.py trainkit/py.typed $$scratch/trainkit \
+	  && $(BIN)/python tools/write_calls.py > $$scratch/trainkit/_calls.pyi \
 	  && (cd $$scratch && $(abspath $(BIN))/nbdev-export) && diff -r -x __pycache__ trainkit $$scratch/trainkit
 
 # Two single-threaded workers get through tiny models faster than one worker with two threads.

@@ -9,7 +9,7 @@ import torch
 from speed import JOBS, prepare
 
 from trainkit.core.modules import mode, twin
-from trainkit.experiments.tuning import trial, trial_job
+from trainkit.experiments.trials import trial, trial_job
 
 WAYS: dict[str, dict[str, Any]] = {
     "fp32": {"precision": "fp32"},

@@ -13,7 +13,7 @@ import contenders
 import pandas as pd
 from speed import JOBS, prepare
 
-from trainkit.backends.cpu.parallel import LAUNCH, Kernel
+from trainkit.backends.cpu.parallel import Kernel
 from trainkit.core.loop import Training
 from trainkit.core.modules import swapped
 
@@ -36,7 +36,7 @@ def shares(job: dict[str, Any]) -> pd.Series:
 
     contenders.stop_between_turns(lambda: times.append(time.perf_counter()), job["steps"], 1)
     with ExitStack() as undo, tempfile.TemporaryDirectory() as out:
-        undo.callback(LAUNCH.reset, LAUNCH.set(timed(LAUNCH.get())))
+        undo.enter_context(swapped(Kernel, "__call__", timed(Kernel.__call__)))
         for name in ("gradient_norm", "apply"):
             undo.enter_context(swapped(Training, name, timed(getattr(Training, name))))
         contenders.trainkit(job | {"out": out})

@@ -11,8 +11,8 @@ from torch import nn
 
 from trainkit import Config, Dashboard, HardwarePicker, classify, detect_hardware, finetune, fit, open_run
 from trainkit.backends.cpu.lanes import LANES
-from trainkit.core.loop import resolve
-from trainkit.experiments.tuning import trial_job
+from trainkit.core.defaults import resolve
+from trainkit.experiments.trials import trial_job
 
 WIDE = {"hidden_size": 128, "intermediate_size": 160, "num_key_value_heads": 4, "initializer_range": 0.02}
 AUTO = {"device": "cpu", "progress": False, "steps": 1}
@@ -113,7 +113,8 @@ def test_the_product_is_right_with_the_other_width_of_lanes():
     script = f"""
 import torch
 torch.backends.cpu.get_cpu_capability = lambda: {"AVX2" if LANES == 32 else "AVX512"!r}
-from trainkit.backends.cpu.products import LANES, int16_addmm
+from trainkit.backends.cpu.lanes import LANES
+from trainkit.backends.cpu.products import int16_addmm
 assert LANES != {LANES}
 torch.manual_seed(0), torch.set_grad_enabled(False), torch.set_num_threads(3)
 for height, depth, width in [(1, 1, 1), (37, 385, 131), (250, 769, 70), (70, 9001, 65)]:

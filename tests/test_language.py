@@ -84,8 +84,8 @@ def test_a_cpu_cuts_long_batches_into_passes_that_keep_the_gradient_and_exact_re
         ):
             return finetune(model, pairs(), 0, tokenizer=tokenizer, batch_size=11, **settings), passes
 
-    monkeypatch.setattr("trainkit.recipes.language.PASS_VALUES", 0)
-    monkeypatch.setattr("trainkit.recipes.language.PASS_TOKENS", 40)
+    monkeypatch.setattr("trainkit.backends.cpu.backend.PASS_VALUES", 0)
+    monkeypatch.setattr("trainkit.backends.cpu.backend.PASS_TOKENS", 40)
     (cut, passes), (plain, _) = (train(transformer("llama"), fast=fast, **ONE_SGD_STEP) for fast in (True, False))
     same(cut.model, plain.model, 2e-5)
     assert max(passes) < 60 < cut.history[0]["tokens"]
@@ -97,15 +97,23 @@ def test_a_cpu_cuts_long_batches_into_passes_that_keep_the_gradient_and_exact_re
 
 
 @pytest.mark.filterwarnings("ignore:.*emulates")
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_half_precision_stays_close_to_fp32(tokenizer, precision):
-    runs = [
-        finetune(transformer("llama"), pairs(), 0, tokenizer=tokenizer, steps=4, **EXACT | {"precision": each})
-        for each in ("fp32", precision)
-    ]
-    for name in ("loss", "grad_norm"):
-        assert runs[1].history[0][name] == pytest.approx(runs[0].history[0][name], 0.03)
-    assert {p.dtype for p in runs[1].model.parameters()} == {torch.float32}
+@pytest.mark.parametrize(("precision", "least", "most"), [("bf16", 2e-3, 5e-2), ("fp16", 1e-4, 6e-3)])
+@pytest.mark.parametrize("fast", [True, False])
+def test_half_precision_makes_the_fp32_update_to_within_its_rounding(tokenizer, precision, least, most, fast):
+    """The lower bound shows that it was not fp32 after all. Four updates leave room for fp16's scale to settle."""
+    reference, model, updates = transformer("llama"), transformer("llama"), []
+    reference(**plain_batch(tokenizer, pairs())).loss.backward()
+    settings = ONE_SGD_STEP | {"precision": precision, "fast": fast, "steps": 4, "batch_size": 11}
+
+    def stop_after_one(training, record):
+        if not record.get("skipped"):
+            updates.append(record)
+            training.stop()
+
+    finetune(model, pairs(), 0, tokenizer=tokenizer, callbacks=[stop_after_one], **settings)
+    assert len(updates) == 1 and {p.dtype for p in model.parameters()} == {torch.float32}
+    for before, after in zip(reference.parameters(), model.parameters()):
+        assert least < ((before - after) - before.grad).norm() / before.grad.norm() < most
 
 
 def test_dropout_under_activation_checkpointing_gives_the_same_gradient(tokenizer):
@@ -289,8 +297,8 @@ def test_estimate_counts_what_comes_into_the_process_with_the_model(tokenizer, m
 
 
 def test_estimate_plans_for_a_lighter_batch_that_runs_whole(tokenizer, monkeypatch):
-    monkeypatch.setattr("trainkit.recipes.language.PASS_VALUES", 0)
-    monkeypatch.setattr("trainkit.recipes.language.PASS_TOKENS", 50)
+    monkeypatch.setattr("trainkit.backends.cpu.backend.PASS_VALUES", 0)
+    monkeypatch.setattr("trainkit.backends.cpu.backend.PASS_TOKENS", 50)
     light, heavy = ([{"text": "a" * length}] * 2 for length in (22, 28))  # two heavy rows take a pass each
 
     def activations(rows):

@@ -7,55 +7,142 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from graphlib import TopologicalSorter
+from importlib import import_module
+from importlib.util import resolve_name
 from pathlib import Path
+from unittest.mock import patch
 
 import ipywidgets
 import pytest
-from tiny import animals, mlp, pairs, points, saved, transformer
+from tiny import EXACT, animals, mlp, pairs, points, saved, transformer
 
 import trainkit
 
 ROOT = Path(__file__).parent.parent
-# Each layer's modules, and the libraries that first become available in it.
-LAYERS = [
-    (
-        "hardware randomness kernels updates optim_table optim stepping schedule config checkpoint batches "
-        "modules ranks task supervised runner loop lanes parallel products tables linear",
-        "",
-    ),
-    ("folder callbacks trackers control session jobs launch run starting training recorder", "filelock cloudpickle"),
-    (
-        "store formats data columns samples tokens models recipe rowwise attention packing head "
-        "fused replay language prompts finetuning labels classification corpus pretraining self_training answers "
-        "looped hops tuning estimates hf_trainer demo",
-        "transformers tokenizers datasets peft sklearn",
-    ),
-    ("curves picture plot progress figures widgets live pickers choices browser dashboard", "matplotlib ipywidgets"),
-]
+# Each package, and the packages that it may import.
+LAYERS = {
+    "registry": "",
+    "aliases": "",
+    "optim": "",
+    "core": "registry optim",
+    "runs": "registry optim core",
+    "data": "",
+    "backends": "optim core",
+    "recipes": "registry optim core runs data backends",
+    "experiments": "registry optim core runs",
+    "views": "registry optim core runs data recipes experiments",
+}
+# Libraries that only some packages may use.
+LIBRARIES = {
+    "numba": "optim backends.cpu",
+    "llvmlite": "optim backends.cpu",
+    "transformers": "data backends recipes",
+    "datasets": "data",
+    "peft": "recipes",
+    "matplotlib": "views",
+    "ipywidgets": "views",
+}
+MODULES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in (ROOT / "trainkit").rglob("*.py")
+    if path.name != "_modidx.py" and path != ROOT / "trainkit/__init__.py"
+}
 
 
-def imports(module):
-    for node in ast.walk(ast.parse((ROOT / f"trainkit/{module}.py").read_text())):
+def named_by(module):
+    """The modules that one imports, anywhere in it, or names in a string that is no docstring."""
+    tree = ast.parse(MODULES[module].read_text())
+    package = module if MODULES[module].stem == "__init__" else module.rpartition(".")[0]
+    docstrings = {node.value for node in ast.walk(tree) if isinstance(node, ast.Expr)}
+    for node in ast.walk(tree):
         if isinstance(node, ast.Import):
-            yield from (alias.name.removeprefix("trainkit.").partition(".")[0] for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and node.module in (None, "trainkit"):
-            yield from (trainkit._MODULES.get(alias.name, alias.name) for alias in node.names)
+            yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            yield node.module.removeprefix("trainkit.").partition(".")[0]
+            source = resolve_name("." * node.level + (node.module or ""), package)
+            for name in (f"{source}.{alias.name}" for alias in node.names):
+                public = trainkit._MODULES.get(name.removeprefix("trainkit."))
+                yield name if name in MODULES else f"trainkit.{public}" if public else source
+        elif isinstance(node, ast.Constant) and node not in docstrings and module != "trainkit.aliases":
+            for words in re.findall(r"\w+(?:\.\w+)+", str(node.value)):
+                parts = ["trainkit", *words.removeprefix("trainkit.").split(".")]
+                names = [".".join(parts[:size]) for size in range(3, len(parts) + 1)]
+                yield from [name for name in names if name in MODULES and name != module][-1:]
 
 
 def test_imports_point_down_only():
-    level = {name: number for number, layer in enumerate(LAYERS) for name in " ".join(layer).split()}
-    modules = [path.stem for path in (ROOT / "trainkit").glob("[a-z]*.py")]
-    assert set(modules) == {name for layer, _ in LAYERS for name in layer.split()}
-    assert [
-        (module, name) for module in modules for name in imports(module) if level.get(name, 0) > level[module]
-    ] == []
+    assert {module.split(".")[1] for module in MODULES} == set(LAYERS)
+    wrong = []
+    for module in MODULES:
+        own = module.split(".")[1]
+        for name in set(named_by(module)):
+            first, second, *_ = [*name.split("."), ""]
+            if first == "trainkit" and second not in (own, *LAYERS[own].split()):
+                wrong.append((module, name))
+            if name.startswith("trainkit.backends.cpu") and not module.startswith("trainkit.backends.cpu"):
+                wrong.append((module, name))
+            if first in LIBRARIES and not module.removeprefix("trainkit.").startswith(tuple(LIBRARIES[first].split())):
+                wrong.append((module, name))
+    assert wrong == []
+
+
+def test_imports_make_no_circle():
+    graph = {module: set(named_by(module)) & set(MODULES) for module in MODULES}
+    assert "trainkit.core.state" in graph["trainkit.core.loop"]
+    order = list(TopologicalSorter(graph).static_order())
+    assert order.index("trainkit.core.loop") < order.index("trainkit.recipes.finetuning")
+
+
+def test_recipes_use_no_private_name_of_the_core_or_of_runs():
+    for module in (name for name in MODULES if name.startswith("trainkit.recipes")):
+        for node in ast.walk(ast.parse(MODULES[module].read_text())):
+            if isinstance(node, ast.ImportFrom):
+                assert not [alias.name for alias in node.names if alias.name.startswith("_")], module
+                assert node.module not in ("runs.jobs", "runs.session", "runs.starting", "runs.journal"), module
+
+
+def test_notebooks_are_numbered_once_and_no_cell_is_over_100_lines():
+    notebooks = [path for path in (ROOT / "nbs").rglob("*.ipynb") if ".ipynb_checkpoints" not in path.parts]
+    assert len({(path.parent, path.name[:2]) for path in notebooks}) == len(notebooks)
+    cells = [(path.name, len(cell["source"])) for path in notebooks for cell in json.loads(path.read_bytes())["cells"]]
+    assert [cell for cell in cells if cell[1] > 100] == []
+
+
+def test_every_module_and_name_of_release_0_1_is_still_there():
+    released = json.loads((ROOT / "tests/fixtures/names-0.1.json").read_text())
+    gone = {
+        f"{module}.{name}"
+        for module, names in released.items()
+        for name in ["__name__", *names.split()]
+        if not hasattr(import_module(f"trainkit.{module}"), name)
+    }
+    assert gone == set((ROOT / "tests/fixtures/names-removed.txt").read_text().split())
+    with patch("trainkit.session.SAVE_SECONDS", 7):
+        assert trainkit.runs.session.SAVE_SECONDS == 7
+    assert trainkit.runs.session.SAVE_SECONDS == 180
+
+
+def test_it_trains_packed_without_the_cpu_backend_and_without_numba(tokenizer):
+    shutil.copytree(ROOT / "trainkit", "trainkit", ignore=shutil.ignore_patterns("cpu"))
+    bases = saved(transformer("llama"), tokenizer, "llama"), saved(transformer("bert", labels=2), tokenizer, "bert")
+    calls = {"finetune": (bases[0], pairs(), 0), "classify": (bases[1], animals(), 0)}
+    code = f"""
+import os, sys, trainkit
+sys.modules["numba"] = None
+assert trainkit.__file__.startswith(os.getcwd())
+for name, arguments in {calls}.items():
+    assert getattr(trainkit, name)(*arguments, steps=3, out=name, **{EXACT}).task.fast
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
+    for name, arguments in calls.items():
+        plain = getattr(trainkit, name)(*arguments, steps=3, fast=False, **EXACT)
+        for ours, theirs in zip(trainkit.open_run(name).history, plain.history, strict=True):
+            assert (ours["loss"], ours["grad_norm"]) == pytest.approx((theirs["loss"], theirs["grad_norm"]), 1e-4)
 
 
 def test_every_public_name_exists_and_is_documented():
     assert all(getattr(trainkit, name).__doc__ for name in trainkit.__all__)
-    assert not set(trainkit.__all__) & {path.stem for path in (ROOT / "trainkit").glob("*.py")}
+    assert not set(trainkit.__all__) & {*LAYERS, *trainkit.aliases.MOVED}
 
 
 def test_importing_is_light_and_fit_needs_neither_bitsandbytes_nor_transformers():
@@ -65,6 +152,7 @@ assert not {"torch", "numpy"} & set(sys.modules)
 sys.modules["bitsandbytes"] = sys.modules["transformers"] = None
 import torch
 trainkit.fit(torch.nn.Linear(2, 1), (torch.ones(4, 2), torch.ones(4)), device="cpu", progress=False)
+assert "numba" not in sys.modules and trainkit.optim.OPTIMIZERS and trainkit.data.read_data
 """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
@@ -76,7 +164,8 @@ def test_the_wheel_has_every_module_and_the_requirements(tmp_path):
         shutil.copy(ROOT / name, "source")
     subprocess.run([sys.executable, "-m", "build", "--no-isolation", "--outdir", "dist", "source"], check=True)
     with zipfile.ZipFile(next(tmp_path.glob("dist/*.whl"))) as wheel:
-        assert {f"trainkit/{path.name}" for path in (ROOT / "trainkit").glob("*.py*")} <= set(wheel.namelist())
+        sources = [*MODULES.values(), ROOT / "trainkit/_calls.pyi", ROOT / "trainkit/py.typed"]
+        assert {path.relative_to(ROOT).as_posix() for path in sources} <= set(wheel.namelist())
         metadata = wheel.read(next(name for name in wheel.namelist() if name.endswith("METADATA"))).decode()
     assert re.search(r"Requires-Dist: torch<3,>=", metadata) and 'extra == "wandb"' in metadata
 

@@ -15,10 +15,10 @@ from hypothesis import given, strategies
 from tiny import animals, mlp, pairs, points, transformer
 
 from trainkit import Dashboard, HardwarePicker, LivePlot, OptimizerPicker, Recorder, fit, pickers
+from trainkit.core.defaults import resolve
 from trainkit.core.hardware import Hardware, detect_hardware
-from trainkit.core.loop import resolve
-from trainkit.experiments.tuning import trial_job
-from trainkit.optim.factory import OPTIMIZERS
+from trainkit.experiments.trials import trial_job
+from trainkit.optim.table import OPTIMIZERS
 from trainkit.views.choices import TASKS
 from trainkit.views.curves import Curves, smooth, thin
 from trainkit.views.plot import Chart

@@ -1,83 +1,88 @@
 """Train transformer models from a notebook. Each name loads its module on first use, so importing this is instant."""
 
+from contextlib import suppress
 from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from . import aliases
-from .registry import RECIPES, VIEWS
+from .registry import BACKENDS, RECIPES, VIEWS
 
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from .recipes.answers import answer_loss as answer_loss
+    from . import optim as optim, core as core, runs as runs, data as data, backends as backends, recipes as recipes, experiments as experiments, views as views
+    from ._calls import classify as classify, finetune as finetune, fit as fit, pretrain as pretrain, self_train as self_train, train as train, train_looped as train_looped
+    from .optim import make_optimizer as make_optimizer, list_optimizers as list_optimizers, register_optimizer as register_optimizer, make_schedule as make_schedule
     from .core.callbacks import Callback as Callback
     from .core.checkpoint import save_checkpoint as save_checkpoint, load_checkpoint as load_checkpoint
-    from .recipes.classification import classify as classify
-    from .core.settings import Config as Config
-    from .views.dashboard import Dashboard as Dashboard
-    from .data.reading import read_data as read_data
-    from .experiments.estimates import estimate as estimate
-    from .recipes.finetuning import finetune as finetune, preview as preview
-    from .runs.folder import RunError as RunError
     from .core.hardware import detect_hardware as detect_hardware
+    from .core.randomness import RandomState as RandomState
+    from .core.settings import Config as Config
+    from .core.task import Task as Task, register_recipe as register_recipe
+    from .runs.folder import RunError as RunError
+    from .runs.listing import list_runs as list_runs
+    from .runs.recorder import Recorder as Recorder
+    from .runs.run import Run as Run, open_run as open_run
+    from .data import read_data as read_data
+    from .recipes.answers import answer_loss as answer_loss
+    from .recipes.finetuning import preview as preview
     from .recipes.hf_trainer import TrainerCallback as TrainerCallback
-    from .recipes.hops import train_looped as train_looped
-    from .views.live import LivePlot as LivePlot
     from .recipes.looped import LoopedTransformer as LoopedTransformer, RandomLoops as RandomLoops
-    from .optim.factory import make_optimizer as make_optimizer, list_optimizers as list_optimizers, register_optimizer as register_optimizer
+    from .experiments.comparisons import compare_optimizers as compare_optimizers
+    from .experiments.estimates import estimate as estimate
+    from .experiments.rates import find_lr as find_lr
+    from .views.dashboard import Dashboard as Dashboard
+    from .views.live import LivePlot as LivePlot
     from .views.pickers import HardwarePicker as HardwarePicker, OptimizerPicker as OptimizerPicker
     from .views.plot import compare as compare
-    from .recipes.pretraining import pretrain as pretrain
-    from .core.randomness import RandomState as RandomState
-    from .runs.recorder import Recorder as Recorder
-    from .runs.run import Run as Run, open_run as open_run, list_runs as list_runs
-    from .optim.schedule import make_schedule as make_schedule
-    from .recipes.self_training import self_train as self_train
-    from .recipes.fitting import fit as fit
-    from .experiments.tuning import find_lr as find_lr, compare_optimizers as compare_optimizers
 
+_PACKAGES = ("optim", "core", "runs", "data", "backends", "recipes", "experiments", "views")
 _MODULES = {
-    "answer_loss": "recipes.answers",
+    "make_optimizer": "optim",
+    "list_optimizers": "optim",
+    "register_optimizer": "optim",
+    "make_schedule": "optim",
     "Callback": "core.callbacks",
     "save_checkpoint": "core.checkpoint",
     "load_checkpoint": "core.checkpoint",
-    "classify": "recipes.classification",
-    "Config": "core.settings",
-    "Dashboard": "views.dashboard",
-    "read_data": "data.reading",
-    "estimate": "experiments.estimates",
-    "finetune": "recipes.finetuning",
-    "preview": "recipes.finetuning",
-    "RunError": "runs.folder",
     "detect_hardware": "core.hardware",
-    "TrainerCallback": "recipes.hf_trainer",
-    "train_looped": "recipes.hops",
-    "LivePlot": "views.live",
-    "LoopedTransformer": "recipes.looped",
-    "RandomLoops": "recipes.looped",
-    "make_optimizer": "optim.factory",
-    "list_optimizers": "optim.factory",
-    "register_optimizer": "optim.factory",
-    "HardwarePicker": "views.pickers",
-    "OptimizerPicker": "views.pickers",
-    "compare": "views.plot",
-    "pretrain": "recipes.pretraining",
     "RandomState": "core.randomness",
+    "Config": "core.settings",
+    "Task": "core.task",
+    "register_recipe": "core.task",
+    "RunError": "runs.folder",
+    "list_runs": "runs.listing",
     "Recorder": "runs.recorder",
     "Run": "runs.run",
     "open_run": "runs.run",
-    "list_runs": "runs.run",
-    "make_schedule": "optim.schedule",
+    "train": "runs.train",
+    "read_data": "data",
+    "answer_loss": "recipes.answers",
+    "classify": "recipes.classification",
+    "finetune": "recipes.finetuning",
+    "preview": "recipes.finetuning",
+    "fit": "recipes.fit",
+    "TrainerCallback": "recipes.hf_trainer",
+    "train_looped": "recipes.hops",
+    "LoopedTransformer": "recipes.looped",
+    "RandomLoops": "recipes.looped",
+    "pretrain": "recipes.pretraining",
     "self_train": "recipes.self_training",
-    "fit": "recipes.fitting",
-    "find_lr": "experiments.tuning",
-    "compare_optimizers": "experiments.tuning",
+    "compare_optimizers": "experiments.comparisons",
+    "estimate": "experiments.estimates",
+    "find_lr": "experiments.rates",
+    "Dashboard": "views.dashboard",
+    "LivePlot": "views.live",
+    "HardwarePicker": "views.pickers",
+    "OptimizerPicker": "views.pickers",
+    "compare": "views.plot",
 }
 __all__ = sorted(_MODULES)
-_PACKAGES = ("optim", "core", "runs", "data", "backends", "recipes", "experiments", "views")
 
+# This file stands above all the packages, so it is the one to tell the lower ones what the higher ones provide.
 RECIPES |= {
-    "fit": "trainkit.recipes.supervised:Fit",
+    "fit": "trainkit.recipes.fit:Fit",
     "finetune": "trainkit.recipes.finetuning:Finetune",
     "pretrain": "trainkit.recipes.pretraining:Pretrain",
     "classify": "trainkit.recipes.classification:Classify",
@@ -93,6 +98,10 @@ VIEWS |= {
     "lr_test": "trainkit.views.figures:plot_lr_test",
     "losses": "trainkit.views.figures:plot_losses",
 }
+BACKENDS |= dict.fromkeys(("cuda", "xpu", "mps", "cpu"), "trainkit.backends.packed:PACKED")
+with suppress(ModuleNotFoundError):  # without that folder, a CPU is a device like any other
+    if find_spec("trainkit.backends.cpu.backend"):
+        BACKENDS["cpu"] = "trainkit.backends.cpu.backend:CPU"
 aliases.install()
 
 

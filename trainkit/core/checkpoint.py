@@ -6,7 +6,7 @@
 __all__ = ['FORMAT', 'DamagedCheckpoint', 'flush', 'naming', 'write_atomically', 'checksum', 'save_checkpoint', 'read_checkpoint',
            'load_checkpoint']
 
-# %% ../../nbs/core/04_checkpoint.ipynb #a04bebff
+# %% ../../nbs/core/04_checkpoint.ipynb #31b27cdb
 import json
 import os
 import uuid

@@ -4,22 +4,21 @@
 
 # %% auto #0
 __all__ = ['PRECISIONS', 'KINDS', 'Device', 'Hardware', 'usable_cores', 'host_memory', 'detect_hardware', 'find_device',
-           'pick_device', 'autocast', 'used_memory', 'limit_kernel_cache', 'keeping_memory', 'matmul_speed']
+           'pick_device', 'used_memory', 'autocast', 'matmul_speed']
 
-# %% ../../nbs/core/01_hardware.ipynb #4a5503ab
-import ctypes
+# %% ../../nbs/core/01_hardware.ipynb #2ad7f408
 import math
 import os
 import platform
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import psutil
 import torch
+
+from ..registry import BACKENDS, lookup
 
 # %% ../../nbs/core/01_hardware.ipynb #6838327b
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -30,7 +29,7 @@ KINDS = ("cuda", "xpu", "mps", "cpu")  # in order of preference
 class Device:
     """One device. Memory is in bytes. `native` lists the precisions that run at full speed.
 
-    `int16` is whether it is a CPU that multiplies 16-bit integers at least as fast as any floats.
+    `int16` is whether the setting of that name pays on it, which only its backend knows.
     """
 
     name: str
@@ -102,16 +101,6 @@ def host_memory(root: Path = Path("/")) -> tuple[int, int]:
     return total, max(min(free, total), 0)
 
 # %% ../../nbs/core/01_hardware.ipynb #78e078d2
-def _int16(flags: Mapping[str, Any]) -> bool:
-    if flags.get("avx512_vnni") or flags.get("avx_vnni"):
-        return not flags.get("amx_bf16")
-    if not (flags.get("avx2") and flags.get("sse4a")):  # only AMD has the latter
-        return False
-    from llvmlite.binding import get_host_cpu_name
-
-    return get_host_cpu_name() == "znver3"  # takes two instructions for VNNI's one, but runs four in a cycle
-
-
 def _describe(device: torch.device) -> Device:
     if device.type == "cpu":
         flags = torch.cpu.get_capabilities()
@@ -134,7 +123,7 @@ def _describe(device: torch.device) -> Device:
         precision, reason = "fp16", "it has no native bf16; fp16 runs with loss scaling"
     else:
         precision, reason = "fp32", "it has no native bf16, and emulated half precision is slower"
-    return Device(str(device), label, total, free, precision, reason, native, device.type == "cpu" and _int16(flags))
+    return lookup(BACKENDS, device.type).describe(Device(str(device), label, total, free, precision, reason, native))
 
 
 def _found() -> list[torch.device]:
@@ -167,12 +156,6 @@ def pick_device(name: str = "auto") -> Device:
     return _describe(find_device(name))
 
 
-def autocast(device: str, precision: str) -> torch.autocast:
-    """Compute in `precision` while the weights stay fp32."""
-    dtype = None if precision == "fp32" else PRECISIONS[precision]
-    return torch.autocast(torch.device(device).type, dtype, enabled=dtype is not None)
-
-# %% ../../nbs/core/01_hardware.ipynb #9253835f
 def used_memory(device: str) -> int:
     """The bytes that this process takes of a device's memory."""
     if device == "cpu":
@@ -180,30 +163,10 @@ def used_memory(device: str) -> int:
     return torch.mps.driver_allocated_memory() if device == "mps" else torch.accelerator.memory_reserved(device)
 
 
-def limit_kernel_cache() -> None:
-    """Have oneDNN keep 128 kernels instead of 1,024. It reads these settings once, when it is first used.
-
-    It compiles a kernel of about half a megabyte for each new shape, and batches of text keep bringing new shapes.
-    """
-    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # its own cache, and torch's on top of it
-        os.environ.setdefault(name, "128")
-
-
-@contextmanager
-def keeping_memory() -> Iterator[None]:
-    """Reuse freed memory instead of returning it to the system, until the block ends."""
-    if platform.libc_ver()[0] != "glibc":
-        yield
-        return
-    libc, trim_threshold, mmap_threshold, mmap_max = ctypes.CDLL(None), -1, -3, -4
-    libc.mallopt(mmap_max, 0)
-    libc.mallopt(trim_threshold, -1)
-    try:
-        yield
-    finally:  # glibc cannot be asked for its settings; these are the ones it settles on after a large allocation
-        for setting, value in [(mmap_max, 2**16), (mmap_threshold, 2**25), (trim_threshold, 2**26)]:
-            libc.mallopt(setting, value)
-        libc.malloc_trim(0)
+def autocast(device: str, precision: str) -> torch.autocast:
+    """Compute in `precision` while the weights stay fp32."""
+    dtype = None if precision == "fp32" else PRECISIONS[precision]
+    return torch.autocast(torch.device(device).type, dtype, enabled=dtype is not None)
 
 # %% ../../nbs/core/01_hardware.ipynb #20205eb0
 def matmul_speed(

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Ranks', 'Caller', 'sharded', 'local', 'whole', 'sliced']
 
-# %% ../../nbs/core/07_ranks.ipynb #6f35b81c
+# %% ../../nbs/core/07_ranks.ipynb #5d4b4bdc
 import atexit
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -108,14 +108,14 @@ class Ranks:
 
 # %% ../../nbs/core/07_ranks.ipynb #645300e4
 class Caller(nn.Module):
-    """Calls `function(model, batch)` as a module's forward pass."""
+    """Calls `function(model, batch, rows)` as a module's forward pass."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = model
 
-    def forward(self, function: Callable, batch: Any) -> Any:
-        return function(self.model, batch)
+    def forward(self, function: Callable, *arguments: Any) -> Any:
+        return function(self.model, *arguments)
 
 
 @contextmanager

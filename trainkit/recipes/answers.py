@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['answer_logits', 'answer_loss']
 
-# %% ../../nbs/recipes/10_answers.ipynb #d8ef7c4a
+# %% ../../nbs/recipes/10_answers.ipynb #0cf33744
 from collections.abc import Mapping
 from typing import Any
 

@@ -5,10 +5,8 @@
 # %% auto #0
 __all__ = ['select', 'SelfTrain', 'self_train']
 
-# %% ../../nbs/recipes/09_self_training.ipynb #79e85dc6
+# %% ../../nbs/recipes/09_self_training.ipynb #ea32d323
 import math
-from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,19 +14,19 @@ import numpy as np
 import torch
 
 from ..core.checkpoint import read_checkpoint, save_checkpoint
-from ..core.loop import load_weights, resolve, weights_of
-from ..core.placement import Runner
+from ..core.defaults import resolve
+from ..core.evaluation import Evaluator
 from ..core.settings import Config, SettingError
+from ..core.weights import load_weights, weights_of
 from ..data import samples
+from ..data.sources import reading_parameters, take_reading
 from ..data.tokens import TokenRows
 from .classification import Classify
-from .recipe import read_as_told
-from ..runs.folder import Folder, ranked
-from ..runs.jobs import Job, make_job
-from ..runs.orders import Control
+from ..runs.best import evals_without_gain, ranked
+from ..runs.rounds import InRounds, Rounds
 from ..runs.run import Run
-from ..runs.session import Session, evals_without_gain
-from ..runs.starting import start
+from ..runs.signatures import takes_settings
+from ..runs.train import train
 
 # %% ../../nbs/recipes/09_self_training.ipynb #6f51ec3e
 def select(labels: np.ndarray, confidence: np.ndarray, threshold: float | None, top: float | None) -> np.ndarray:
@@ -41,16 +39,16 @@ def select(labels: np.ndarray, confidence: np.ndarray, threshold: float | None, 
         place[members[np.argsort(-confidence[members], kind="stable")]] = np.arange(len(members)) / len(members)
     return np.sort(np.lexsort((-confidence, place))[: round((top or 1) * len(labels))])
 
-# %% ../../nbs/recipes/09_self_training.ipynb #1f1f4132
-def _best_weights(root: Folder, name: str) -> dict:
-    folder = Folder(root.path / f"round-{name}")
-    return folder.load(folder.best_first(), ["model"])["model"]
+# %% ../../nbs/recipes/09_self_training.ipynb #8440379a
+class SelfTrain(InRounds):
+    """Rounds of classification, each on the labelled rows and the guesses of the round before."""
 
+    recipe = "self_train"
+    inner: Classify
 
-class SelfTrain(Classify):
-    """Rounds of classification. Inside a round, `train` is the labelled rows and that round's guesses."""
-
-    pool: Any = None  # the unlabelled rows
+    def __init__(self, inner: Classify, pool: Any) -> None:
+        super().__init__(inner)
+        self.pool, self.plan = pool, inner.options["plan"]
 
     @classmethod
     def prepare(
@@ -64,113 +62,86 @@ class SelfTrain(Classify):
         plan: Any = None,
         **arguments: Any,
     ) -> Self:
-        task = super().prepare(config, model, data, valid, regression=False, **arguments)
-        if task.valid is None:
+        inner = Classify.prepare(config, model, data, valid, regression=False, **arguments)
+        if inner.valid is None:
             raise ValueError("self_train needs validation data, to tell whether a round helped.")
-        task.pool, task.options["plan"] = task.unlabelled(unlabeled)[1], plan
-        return task
+        inner.options["plan"] = plan
+        return cls(inner, inner.unlabelled(unlabeled, take_reading(arguments))[1])
+
+    @classmethod
+    def keywords(cls) -> set[str]:
+        return super().keywords() | Classify.keywords() - {"regression"}
+
+    @classmethod
+    def unstored(cls) -> set[str]:
+        return Classify.unstored()
+
+    def identity(self) -> dict[str, str]:
+        parts = {"labelled data": self.train, "unlabelled data": self.pool, "validation data": self.valid}
+        return super().identity() | {name: rows.fingerprint for name, rows in parts.items()}
 
     def store(self, folder: Path) -> None:
-        super().store(folder)
-        if self.pool is not None:
-            self.pool.save(folder / "unlabelled")
-            save_checkpoint(folder / "start.safetensors", model=weights_of(self.model, self.only_trainable))
+        self.inner.store(folder)
+        self.pool.save(folder / "unlabelled")
+        save_checkpoint(folder / "start.safetensors", model=weights_of(self.model, self.inner.only_trainable))
 
     @classmethod
     def reopen(cls, config: Config, folder: Path, model: Any = None, **functions: Any) -> Self:
-        task = super().reopen(config, folder, model, **functions)
-        task.pool = TokenRows.load(folder / "unlabelled")
-        return task
+        return cls(Classify.reopen(config, folder, model, **functions), TokenRows.load(folder / "unlabelled"))
 
-    def sessions(self, job: Job, root: Folder, control: Control) -> tuple[str, str]:
-        """Run the rounds that are left. Returns the status and the reason for it."""
-        ranks, plan, labelled, pool = control.ranks, self.options["plan"], self.train, self.pool
-        ranks.first(lambda: self._begin(job, root))
-        rounds, self.pool = ranks.first(lambda: root.info.get("rounds", [])), None
-        stage = partial(self._stage, job, root, control)
-        config = ranks.first(lambda: Folder(root.path / "round-0").info.get("config", {}))
-        while not (reason := self._why_stop(rounds, config, job.config.min_delta)):
-            name, rows = str(len(rounds)), labelled
-            if ranks.first(Folder(root.path / f"round-{name}").checkpoints):  # go on with the guesses it began with
-                rows = TokenRows.load(root.path / f"round-{name}/recipe/train")
-            elif rounds:
-                guesses = ranks.first(lambda: self._guess(_best_weights(root, rounds[-1]["folder"]), pool, job.config))
-                if not guesses:
-                    reason = f"no unlabelled row reached a confidence of {plan['threshold']}"
-                    break
-                known = [labelled[index] for index in range(len(labelled))]
-                rows = TokenRows.of(known + [pool[index] | {"labels": label} for index, label in guesses])
-            self.notes.append(
-                f"Round {name}: {len(labelled):,} labelled and {len(rows) - len(labelled):,} model-labelled rows."
-            )
-            folder, stopped = stage(
-                name, rows, read_checkpoint(root.path / "recipe/start.safetensors")["model"], job.config
-            )
-            if rounds and plan["finish"] and not stopped:
-                weights, name = _best_weights(root, name), f"{name}-finish"
-                folder, stopped = stage(name, labelled, weights, replace(job.config, steps=None, epochs=None))
-            if stopped:
-                return "stopped", "interrupted" if control.interrupted else "asked to stop"
-            config = folder.info["config"]
-            best = ranked(folder.evals.read(), config["metric"], config["direction"])[0]
-            rounds.append({"round": len(rounds), "folder": name, "pseudo_labels": len(rows) - len(labelled), **best})
-            ranks.first(lambda: root.describe(rounds=rounds))
-        winner = ranked(rounds, config["metric"], config["direction"])[0]
-        ranks.first(lambda: root.describe(round=winner["folder"]))
-        return "finished", f"round {winner['round']} was the best; {reason}"
+    def run_rounds(self, rounds: Rounds) -> str:
+        while not (reason := _why_stop(rounds, self.plan["rounds"]) or _next_round(self, rounds)):
+            pass
+        config = rounds.folder("0").info["config"]
+        winner = ranked(rounds.records(), config["metric"], config["direction"])[0]
+        rounds.show(winner["folder"])
+        return f"round {winner['round']} was the best; {reason}"
 
-    def _stage(
-        self, job: Job, root: Folder, control: Control, name: str, rows: TokenRows, weights: dict, config: Config
-    ) -> tuple[Folder, bool]:
-        """Train on `rows` from `weights`, in a folder of its own. Returns that, and whether the run was stopped."""
-        folder, self.train = Folder(root.path / f"round-{name}"), rows
-        load_weights(self.model, weights, self.only_trainable)
-        batches = math.ceil(len(rows) / (config.batch_size or self.defaults["batch_size"]))
-        self.defaults["epochs"] = 3 if name.endswith("finish") else min(max(3, math.ceil(600 / batches)), 40)
-        folder.path.mkdir(exist_ok=True)
-        control.ranks.first(lambda: root.describe(round=name))
-        try:
-            status, _ = Session(self, config, folder, control, job.callbacks, job.optimizer).run()
-        finally:
-            for log in folder.logs:
-                log.close()
-        control.ranks.first(lambda: folder.set_status(status))
-        self.notes = []
-        return folder, status == "stopped"
+# %% ../../nbs/recipes/09_self_training.ipynb #b436cb1a
+def _next_round(task: SelfTrain, rounds: Rounds) -> str:
+    """Train one more round, or return why there is none."""
+    done, inner, rows = rounds.records(), task.inner, task.train
+    name = str(len(done))
+    if rounds.ranks.first(rounds.folder(name).checkpoints):  # go on with the guesses that it began with
+        rows = TokenRows.load(rounds.folder(name).path / "recipe/train")
+    elif done:
+        if not (guesses := rounds.ranks.first(lambda: _guess(task, rounds.weights(done[-1]["folder"]), rounds.config))):
+            return f"no unlabelled row reached a confidence of {task.plan['threshold']}"
+        known = [rows[index] for index in range(len(rows))]
+        rows = TokenRows.of(known + [task.pool[index] | {"labels": label} for index, label in guesses])
+    added, size = len(rows) - len(task.train), rounds.config.batch_size or inner.defaults["batch_size"]
+    inner.notes.append(f"Round {name}: {len(task.train):,} labelled and {added:,} model-labelled rows.")
+    inner.train, inner.defaults["epochs"] = rows, min(max(3, math.ceil(600 / math.ceil(len(rows) / size))), 40)
+    load_weights(
+        task.model, read_checkpoint(rounds.root.path / "recipe/start.safetensors")["model"], inner.only_trainable
+    )
+    best = rounds.train(inner, name)
+    if done and task.plan["finish"]:  # from the round's best weights, which its session leaves in the model
+        inner.train, inner.defaults["epochs"], name = task.train, 3, f"{name}-finish"
+        best = rounds.train(inner, name, steps=None, epochs=None)
+    rounds.record(round=len(done), folder=name, pseudo_labels=added, **best)
+    return ""
 
-    def _begin(self, job: Job, root: Folder) -> None:
-        identity = self.identity() | {
-            "labelled data": self.train.fingerprint,
-            "unlabelled data": self.pool.fingerprint,
-            "validation data": self.valid.fingerprint,
-        }
-        if root.info.get("started"):
-            if changed := [name for name, value in identity.items() if root.info["identity"].get(name, value) != value]:
-                raise ValueError(
-                    f"Cannot resume {root.path}: its {changed[0]} changed. Start a new run in another out=."
-                )
-        else:
-            self.store(root.path / "recipe")
-        root.describe(
-            recipe="self_train", started=True, settings=job.config.stored, config=job.config.stored, identity=identity
-        )
 
-    def _why_stop(self, rounds: list[dict], config: dict[str, Any], min_delta: float) -> str:
-        if rounds and evals_without_gain(
-            [record[config["metric"]] for record in rounds], config["direction"], min_delta
-        ):
-            return f"round {len(rounds) - 1} brought no better {config['metric']}"
-        return "no rounds were left" if len(rounds) > self.options["plan"]["rounds"] else ""
+def _guess(task: SelfTrain, weights: dict, config: Config) -> list[tuple[int, int]]:
+    inner = task.inner
+    load_weights(inner.model, weights, inner.only_trainable)
+    with Evaluator(inner, resolve(config, inner)) as evaluator:
+        guesses = [logits.softmax(1).max(1) for batch in evaluator.outputs(inner.logits, task.pool) for logits in batch]
+    confidence, labels = (torch.cat(part).cpu().numpy() for part in zip(*guesses))
+    return [(index, labels[index]) for index in select(labels, confidence, task.plan["threshold"], task.plan["top"])]
 
-    def _guess(self, weights: dict, pool: TokenRows, config: Config) -> list[tuple[int, int]]:
-        load_weights(self.model, weights, self.only_trainable)
-        with Runner(self, resolve(config, self)) as runner:
-            guesses = [logits.softmax(1).max(1) for batch in runner.outputs(self.logits, pool) for logits in batch]
-        confidence, labels = (torch.cat(part).cpu().numpy() for part in zip(*guesses))
-        plan = self.options["plan"]
-        return [(index, labels[index]) for index in select(labels, confidence, plan["threshold"], plan["top"])]
+
+def _why_stop(rounds: Rounds, most: int) -> str:
+    if not (done := rounds.records()):
+        return ""
+    metric, direction = (rounds.folder("0").info["config"][name] for name in ("metric", "direction"))
+    if evals_without_gain([record[metric] for record in done], direction, rounds.config.min_delta):
+        return f"round {len(done) - 1} brought no better {metric}"
+    return "no rounds were left" if len(done) > most else ""
 
 # %% ../../nbs/recipes/09_self_training.ipynb #7c72a7fd
+@takes_settings(*reading_parameters())
 def self_train(
     model: Any,
     labeled: Any = None,
@@ -207,10 +178,8 @@ def self_train(
         )
     elif labeled is None or unlabeled is None:
         raise ValueError("self_train needs both labeled= and unlabeled= rows.")
-    labeled, unlabeled, valid = read_as_told(settings, labeled, unlabeled, valid)
     plan = {"rounds": rounds, "threshold": threshold, "top": top or 0.7, "finish": finish}
-    arguments = {"text": text, "label": label, "tokenizer": tokenizer, "metrics": metrics, "plan": plan}
-    job = make_job("self_train", settings, model=model, data=labeled, valid=valid, unlabeled=unlabeled, **arguments)
-    if isinstance(job.optimizer, torch.optim.Optimizer):
-        raise SettingError("Each round needs a fresh optimizer: pass its name or class, not an object.")
-    return start(job)
+    own = {"text": text, "label": label, "tokenizer": tokenizer, "metrics": metrics} | take_reading(settings)
+    return train(
+        SelfTrain.later(model=model, data=labeled, valid=valid, unlabeled=unlabeled, plan=plan, **own), **settings
+    )

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['RunsTable', 'Result']
 
-# %% ../../nbs/views/09_browser.ipynb #63396c94
+# %% ../../nbs/views/09_browser.ipynb #67cb5537
 import os
 from collections.abc import Callable
 from functools import partial
@@ -16,7 +16,8 @@ from typing import Any
 import ipywidgets as ui
 
 from ..registry import RECIPES
-from ..runs.run import Run, list_runs, open_run
+from ..runs.listing import list_runs
+from ..runs.run import Run, open_run
 from .curves import short
 from .live import badge
 from .plot import compare

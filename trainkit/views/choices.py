@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TASKS', 'Kind', 'TaskPicker']
 
-# %% ../../nbs/views/10_choices.ipynb #ce6accf4
+# %% ../../nbs/views/10_choices.ipynb #a053a6c4
 import hashlib
 import itertools
 import os

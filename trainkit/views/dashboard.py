@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['write_call', 'Dashboard']
 
-# %% ../../nbs/views/11_dashboard.ipynb #7e78e714
+# %% ../../nbs/views/11_dashboard.ipynb #b3bd2953
 import ast
 import itertools
 import os
@@ -23,8 +23,8 @@ from torch import nn
 from traitlets import TraitError
 
 import trainkit
+from ..core.backend import backend_for
 from ..core.hardware import pick_device
-from ..core.loop import int16_suits
 from ..core.settings import Config
 from ..optim.factory import find_optimizer
 from ..runs.jobs import make_job
@@ -155,9 +155,8 @@ class Dashboard(View):
             hardware.device.value = next(each for each in hardware.hardware.devices if each.name == name)
         if isinstance(settings.get("optimizer"), str):
             settings["optimizer"] = find_optimizer(settings["optimizer"]).name
-        recipe = self.task.task.value not in ("fit", "looped")
-        if settings.setdefault("int16", recipe and int16_suits(config, hardware.device.value)):
-            settings.setdefault("precision", "fp32")
+        device, recipe = hardware.device.value, self.task.task.value not in ("fit", "looped")
+        settings |= backend_for(device.name).arithmetic(config, device, approximate=recipe)
         menus = {
             "precision": hardware.precision,
             "int16": hardware.int16,

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['plot_confusion', 'plot_depth', 'plot_lr_test', 'plot_losses']
 
-# %% ../../nbs/views/05_figures.ipynb #dc564a94
+# %% ../../nbs/views/05_figures.ipynb #1aa0a0ab
 import textwrap
 from collections.abc import Mapping, Sequence
 from itertools import cycle

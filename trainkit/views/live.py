@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['badge', 'LivePlot', 'show']
 
-# %% ../../nbs/views/07_live.ipynb #1d1736f4
+# %% ../../nbs/views/07_live.ipynb #9158351c
 import os
 import time
 from collections.abc import Callable

@@ -5,10 +5,9 @@
 # %% auto #0
 __all__ = ['HardwarePicker', 'OptimizerPicker']
 
-# %% ../../nbs/views/08_pickers.ipynb #c4f70efc
+# %% ../../nbs/views/08_pickers.ipynb #1a6ef8d9
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import ipywidgets as ui
@@ -16,10 +15,12 @@ import torch
 import traitlets
 
 import trainkit
-from ..core.hardware import KINDS, PRECISIONS, detect_hardware, matmul_speed
+from ..core.backend import backend_for
+from ..core.hardware import KINDS, PRECISIONS, detect_hardware
 from ..core.settings import Config
-from ..optim.factory import OPTIMIZERS, find_optimizer, list_optimizers, state_bytes
+from ..optim.factory import find_optimizer, list_optimizers, state_bytes
 from ..optim.schedule import SHAPES, make_schedule
+from ..optim.table import OPTIMIZERS
 from .curves import short
 from .picture import BLUE, Picture, styled
 from trainkit.views.widgets import (
@@ -47,17 +48,6 @@ def _size(count: float) -> str:
         if count >= size:
             return f"{count / size:.{int(count / size < 100)}f} {unit}"
     return f"{count:.0f} bytes"
-
-
-def _int16_speed() -> float:
-    addmm = load("backends.cpu.products.int16_addmm")
-
-    def product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-        return addmm(torch.empty_like(a), a, b, beta=0)
-
-    with torch.no_grad():
-        matmul_speed(seconds=0, product=product)  # compiles the kernel
-        return matmul_speed(product=product)
 
 
 class HardwarePicker(View):
@@ -140,11 +130,9 @@ class HardwarePicker(View):
         )
 
     def measure(self) -> None:
-        """Time a matrix product on the chosen device in each precision, and in int16 where that is offered."""
+        """Time a matrix product on the chosen device in each arithmetic that its backend offers."""
         device = self.device.value
-        ways: dict[str, Callable] = {name: partial(matmul_speed, device.name, name) for name in PRECISIONS}
-        if device.int16 or self.int16.value:
-            ways["fp32 with int16 products"] = _int16_speed
+        ways = backend_for(device.name).speeds(Config(int16=self.int16.value), device)
 
         def speed(way: Callable) -> str:
             try:

@@ -6,7 +6,7 @@
 __all__ = ['COLOURS', 'BLUE', 'RED', 'GREEN', 'PURPLE', 'ORANGE', 'SKY', 'DASHES', 'INK', 'FAINT', 'WIDTH', 'Picture', 'styled',
            'scale', 'legend']
 
-# %% ../../nbs/views/02_picture.ipynb #cb181c13
+# %% ../../nbs/views/02_picture.ipynb #7001b16a
 import struct
 import zlib
 from typing import Any, cast

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Points', 'Chart', 'plot_run', 'differences', 'compare']
 
-# %% ../../nbs/views/03_plot.ipynb #d80767cb
+# %% ../../nbs/views/03_plot.ipynb #ad23480f
 import math
 import os
 import textwrap

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['in_notebook', 'paced', 'Progress']
 
-# %% ../../nbs/views/04_progress.ipynb #8ceb6c96
+# %% ../../nbs/views/04_progress.ipynb #75815dcb
 import math
 import os
 import sys
@@ -16,7 +16,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ..runs.folder import LIVE, Log
+from ..runs.folder import LIVE
+from ..runs.logs import Log
 from ..runs.run import Run
 from .curves import Curves
 

@@ -6,28 +6,22 @@
 __all__ = ['STYLE', 'classed', 'row', 'grid', 'card', 'button', 'field', 'typed', 'Menu', 'offer', 'visible', 'soft', 'alert',
            'table', 'image', 'Slot', 'load', 'Cells', 'cells', 'View']
 
-# %% ../../nbs/views/06_widgets.ipynb #ea8ec7fb
+# %% ../../nbs/views/06_widgets.ipynb #55aa5851
 import ast
 import base64
-import os
 import pkgutil
-import subprocess
 import sys
-import tempfile
 import threading
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
 from html import escape
-from pathlib import Path
 from typing import Any
 
-import cloudpickle
 import ipywidgets as ui
-import torch
 
-from ..optim.factory import OPTIMIZERS
+from ..runs.workers import apart
 from .progress import in_notebook
 
 # %% ../../nbs/views/06_widgets.ipynb #97d75f30
@@ -217,45 +211,8 @@ class Slot(ui.HTML):
 
     def apart(self, function: Callable[[], Any]) -> Any:
         """The result of `function` in a process of its own, which ends if the request is replaced or closed."""
-        request, own = self._latest, {name: each for name, each in OPTIMIZERS.items() if not each.rule}
-
-        def call() -> Any:
-            from trainkit import optim
-
-            optim.OPTIMIZERS.update(own)
-            try:
-                return function(), None
-            except Exception as error:
-                return str(error), traceback.format_exc()
-
-        with tempfile.TemporaryDirectory() as folder:
-            torch.save(call, path := Path(folder, "parcel"), pickle_module=cloudpickle)
-            code = "import sys, torch; torch.save(torch.load(sys.argv[1], weights_only=False)(), sys.argv[1])"
-            environment = os.environ | {
-                "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
-                "MPLBACKEND": "agg",
-            }
-            with (log := Path(folder, "log")).open("wb") as file:
-                process = subprocess.Popen(
-                    [sys.executable, "-c", code, path], stdout=file, stderr=file, env=environment
-                )
-            while process.poll() is None:
-                with suppress(subprocess.TimeoutExpired):
-                    process.wait(0.2) if request is self._latest else process.kill()
-            died = (
-                "The trial's process ended early, perhaps for lack of memory.",
-                log.read_text(errors="replace") or " ",
-            )
-            result, trace = died if process.returncode else torch.load(path, weights_only=False)
-        if trace:
-            error = RuntimeError(result)
-            error.trace = trace  # type: ignore[attr-defined]
-            raise error
-        return result
-
-    def close(self) -> None:
-        self._latest = None
-        super().close()
+        request = self._latest
+        return apart(function, wanted=lambda: request is self._latest)
 
 
 _importing = threading.Lock()

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FEWEST', 'addmm_for', 'int16_layers', 'is_hooked', 'linear']
 
-# %% ../../../nbs/backends/cpu/05_linear.ipynb #f726c4ac
+# %% ../../../nbs/backends/cpu/05_linear.ipynb #1ba1a37c
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -14,10 +14,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .embeddings import is_plain
+from .arithmetic import is_linear, wide_layers
 from .parallel import readable
 from .products import int16_addmm
-from ...core.modules import is_linear, swapped, wide_layers
+from ..head import is_plain
+from ...core.modules import swapped
 
 # %% ../../../nbs/backends/cpu/05_linear.ipynb #6595fba5
 def _marked(layer: nn.Module) -> bool:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ROWS', 'GELU', 'GELU_TANH', 'SILU', 'draw_seed', 'dropped', 'dropout', 'residual', 'normalised', 'activated']
 
-# %% ../../../nbs/backends/cpu/06_rowwise.ipynb #743e1979
+# %% ../../../nbs/backends/cpu/06_rowwise.ipynb #cf31a017
 import math
 from typing import Any
 
