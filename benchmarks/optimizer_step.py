@@ -17,7 +17,7 @@ from pathlib import Path
 
 import torch
 
-from trainkit.optim.factory import OPTIMIZERS, make_optimizer, state_bytes
+from trainkit.optim import OPTIMIZERS, make_optimizer, state_bytes
 
 WIDTH = 768
 MATRICES = [(WIDTH, 3 * WIDTH), (WIDTH, WIDTH), (WIDTH, 4 * WIDTH), (4 * WIDTH, WIDTH)]

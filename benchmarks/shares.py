@@ -13,9 +13,9 @@ import contenders
 import pandas as pd
 from speed import JOBS, prepare
 
-from trainkit.backends.cpu.parallel import Kernel
 from trainkit.core.loop import Training
 from trainkit.core.modules import swapped
+from trainkit.optim.runtime import Kernel
 
 PARTS = {"trainkit.backends.cpu.products": "int16 products", "trainkit.backends.cpu.attention": "attention"}
 

@@ -12,16 +12,17 @@ import pytest
 import torch
 from torch import nn
 
-from trainkit import optim, optim_table
-from trainkit.optim.factory import (
+from trainkit.optim import (
     OPTIMIZERS,
     check_optimizer,
+    factory,
     find_optimizer,
     list_optimizers,
     make_optimizer,
     register_optimizer,
     state_bytes,
 )
+from trainkit.optim.table import _fuses
 
 NAMES = [name for name, row in OPTIMIZERS.items() if row.rule]
 pytestmark = pytest.mark.filterwarnings("ignore:.*runs unpaged")
@@ -114,9 +115,9 @@ def test_32_bit_backends_agree(name):
     for backend in OPTIMIZERS[name].backends:
         model = network()
         train(model, make_optimizer(model, name, backend=backend), 3)
-        results.append(flat(model))
-    for result in results[1:]:
-        torch.testing.assert_close(result, results[0], atol=1e-4, rtol=0)
+        results.append(flat(model) - flat(network()))
+    for result in results[1:]:  # measured against the distance moved, which for Lion is only 3e-4 a weight
+        assert (result - results[0]).norm() < 1e-3 * results[0].norm()
 
 
 def test_muon_agrees_with_torch():
@@ -177,7 +178,9 @@ def test_plain_names_are_torchs_fused_classes(kind):
     assert type(optimizer) is kind and optimizer.defaults["fused"]
     model[0].weight.grad = torch.ones(67, 65)
     optimizer.step()
+    before = copy.deepcopy(model)
     train(model, optimizer, 1)  # the other parameters get their first gradient a step late
+    assert not any(map(torch.equal, model.parameters(), before.parameters()))
 
 
 def test_sparse_gradients():
@@ -247,8 +250,8 @@ def test_paged_names_say_that_they_do_not_page():
 
 
 def test_listing_leaves_the_random_state_alone():
-    optim._probe.cache_clear()
-    optim_table._fuses.cache_clear()
+    factory._probe.cache_clear()
+    _fuses.cache_clear()
     before = torch.get_rng_state()
     table = list_optimizers("cpu").set_index("name").loc[NAMES]
     assert torch.equal(before, torch.get_rng_state())
@@ -257,11 +260,12 @@ def test_listing_leaves_the_random_state_alone():
 
 
 def test_own_optimizers(monkeypatch):
-    monkeypatch.setattr(optim, "OPTIMIZERS", dict(OPTIMIZERS))
+    monkeypatch.setattr(factory, "OPTIMIZERS", dict(OPTIMIZERS))
     assert make_optimizer(network(), torch.optim.NAdam, lr=None).defaults["lr"] == 2e-3
     row = register_optimizer("mine", lambda groups, **hyper: torch.optim.SGD(groups, **hyper), lr=0.3)
-    optim.OPTIMIZERS["mine"] = cloudpickle.loads(cloudpickle.dumps(row))
-    assert make_optimizer(network(), "mine", momentum=0.5).param_groups[0]["lr"] == 0.3
+    factory.OPTIMIZERS["mine"] = cloudpickle.loads(cloudpickle.dumps(row))
+    group = make_optimizer(network(), "mine", momentum=0.5).param_groups[0]
+    assert (group["lr"], group["momentum"]) == (0.3, 0.5)
     register_optimizer("broken", lambda groups, lr: 1 / 0, lr=0.1)
     listed = list_optimizers("cpu").set_index("name").loc["broken"]
     assert not listed.works and "ZeroDivisionError" in listed.reason
@@ -282,16 +286,20 @@ def test_inside_accelerates_wrapper(name):
         AcceleratorState._reset_state(reset_partial_state=True)
 
 
-def test_a_fresh_process_needs_no_bitsandbytes_and_no_compilation():
+def test_a_fresh_process_needs_no_bitsandbytes_no_backends_and_no_compilation():
     make_optimizer(network(), "adamw8bit")
     script = """
 import sys, torch
-from trainkit import kernels, optim
+sys.modules["trainkit.backends"] = None
+from trainkit import optim
 optim.check_optimizer("adamw8bit", backend="bnb")
+optim.make_optimizer(torch.nn.Linear(2, 2), "adamw").step()
+optim.make_optimizer(torch.nn.Linear(2, 2), "adamw8bit", backend="torch").step()
 assert not {"bitsandbytes", "numba", "pandas"} & set(sys.modules)
 sys.modules["bitsandbytes"] = None
-assert optim.list_optimizers("cpu").works.all()
-assert kernels._compile().cache_hits == 1
+table = optim.list_optimizers("cpu").set_index("name")
+assert table.works.all() and table.backend["adamw8bit"] == "numba"
+assert optim.cpu_step._step_blocks.code.cache_hits == 1
 try:
     optim.make_optimizer(torch.nn.Linear(2, 2), "adamw8bit", backend="bnb")
 except RuntimeError as error:
@@ -305,7 +313,7 @@ SHARDED = """
 import copy, sys, torch, torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from trainkit.optim.factory import OPTIMIZERS, make_optimizer
+from trainkit.optim import OPTIMIZERS, make_optimizer
 dist.init_process_group("gloo", init_method="file://" + sys.argv[2], rank=int(sys.argv[1]), world_size=2)
 mesh = init_device_mesh("cpu", (2,))
 for name, row in OPTIMIZERS.items():

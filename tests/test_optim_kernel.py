@@ -8,8 +8,8 @@ import pytest
 import torch
 from torch import nn
 
-from trainkit import kernels
-from trainkit.optim.factory import OPTIMIZERS, make_optimizer
+from trainkit.optim import OPTIMIZERS, cpu_step, make_optimizer, runtime
+from trainkit.optim.quantization import levels
 
 NAMES = [name for name, row in OPTIMIZERS.items() if row.bits == 8 and not row.paged]
 
@@ -54,7 +54,7 @@ def test_every_level_and_what_lies_between(signed):
     from bitsandbytes.functional import create_dynamic_map
 
     table = create_dynamic_map(signed=signed)
-    assert torch.equal(kernels.levels(signed), table)
+    assert torch.equal(levels(signed), table)
     shares = torch.logspace(-9, 0, 256 * 63).flip(0).view(256, 63).T.clone()
     shares[:, 0] = 1
     shares[::2] *= -1 if signed else 1
@@ -119,7 +119,7 @@ def test_a_nan_gradient_shows_in_the_weight(dtype):
     weight = matrix(dtype)
     weight.grad = torch.ones_like(weight)
     weight.grad[3, 3] = torch.nan
-    make_optimizer([weight], "adamw8bit").step()
+    make_optimizer([weight], "adamw8bit", backend="numba").step()
     assert torch.equal(weight.isnan(), weight.grad.isnan())
 
 
@@ -128,10 +128,10 @@ def test_any_thread_count_and_either_pool_give_the_same_bits(monkeypatch):
     try:
         for threads in (1, 3, 2):
             if threads == 2:
-                monkeypatch.setattr(kernels, "_torch_pool", lambda: None)
+                monkeypatch.setattr(runtime, "_torch_pool", lambda: None)
             torch.set_num_threads(threads)
             weight = matrix(shape=(701, 501))
-            state = advance(weight, make_optimizer([weight], "adamw8bit"), [1, 2])
+            state = advance(weight, make_optimizer([weight], "adamw8bit", backend="numba"), [1, 2])
             assert torch.get_num_threads() == threads
             results.append((weight, state["state1"], state["state2"], state["absmax2"]))
     finally:
@@ -144,14 +144,14 @@ def test_any_thread_count_and_either_pool_give_the_same_bits(monkeypatch):
 def test_other_dtypes_and_layouts_take_the_plain_path(change):
     weight, twin = nn.Parameter(change(matrix().data)), matrix()
     for each in (weight, twin):
-        advance(each, make_optimizer([each], "adamw8bit", lr=0.1), [1, 2])
+        advance(each, make_optimizer([each], "adamw8bit", backend="numba", lr=0.1), [1, 2])
     assert (weight.float() - twin).abs().mean() < 1e-3
 
 
 def test_autograd_notices_the_update():
     weight = matrix()
     loss = weight.square().sum()
-    advance(weight, make_optimizer([weight], "adamw8bit"), [1])
+    advance(weight, make_optimizer([weight], "adamw8bit", backend="numba"), [1])
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
 
@@ -161,7 +161,7 @@ def test_compiles_to_vector_code_even_with_nowhere_to_cache(monkeypatch):
         raise RuntimeError("no locator available")
 
     monkeypatch.setattr(numba.core.ccallback.CFunc, "enable_caching", unwritable)
-    code = kernels._compile.__wrapped__().inspect_llvm()
+    code = runtime.Kernel.code.func(cpu_step._step_blocks).inspect_llvm()
     assert "atomicrmw" in code
     if platform.machine() == "x86_64":
         assert "llvm.sqrt.v" in code and "llvm.smin.v" in code  # the update, and the encoder's lines

@@ -16,12 +16,8 @@ from torch import Tensor
 
 from trainkit.backends.cpu.lanes import (
     LANES,
-    Matrix,
-    compiled,
     exp,
-    floats,
     if_less,
-    integers,
     load,
     part,
     places,
@@ -32,9 +28,9 @@ from trainkit.backends.cpu.lanes import (
     transpose,
     write,
 )
-from .parallel import Kernel, readable
 from .rowwise import draw_seed, dropped
 from ..packing import Layout
+from ...optim.runtime import Kernel, Matrix, compiled, floats, integers, readable
 
 # %% ../../../nbs/backends/cpu/07_attention.ipynb #14fb72cf
 @compiled

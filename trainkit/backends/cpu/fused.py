@@ -18,7 +18,6 @@ from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 from .attention import KernelLayout, attention, three
 from .linear import is_hooked, linear
-from .parallel import DTYPES
 from .rowwise import GELU, GELU_TANH, SILU, activated, normalised, residual
 from ..packing import check_close
 from ...core.modules import mode, swapped

@@ -15,10 +15,10 @@ import torch
 from torch import Tensor, nn
 
 from .arithmetic import is_linear, wide_layers
-from .parallel import readable
 from .products import int16_addmm
 from ..head import is_plain
 from ...core.modules import swapped
+from ...optim.runtime import readable
 
 # %% ../../../nbs/backends/cpu/05_linear.ipynb #6595fba5
 def _marked(layer: nn.Module) -> bool:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['DEPTH', 'LENGTH', 'STRIP', 'TALL', 'SHARED', 'int16_addmm']
 
-# %% ../../../nbs/backends/cpu/03_products.ipynb #e1d2a90e
+# %% ../../../nbs/backends/cpu/03_products.ipynb #619862cc
 import math
 from functools import lru_cache
 from typing import Any
@@ -15,12 +15,9 @@ from torch import Tensor
 
 from trainkit.backends.cpu.lanes import (
     LANES,
-    Matrix,
     as_float,
-    compiled,
     dot,
     evens,
-    floats,
     load,
     odds,
     paired,
@@ -34,7 +31,7 @@ from trainkit.backends.cpu.lanes import (
     transpose,
     write,
 )
-from .parallel import Kernel, readable
+from ...optim.runtime import Kernel, Matrix, compiled, floats, readable
 
 # %% ../../../nbs/backends/cpu/03_products.ipynb #86dd6b6a
 DEPTH, LENGTH = 384, 32700

@@ -13,8 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .lanes import LANES, Matrix, compiled, exp, if_less, noise, places, read, spread, total, write
-from .parallel import Kernel, readable
+from .lanes import LANES, exp, if_less, noise, places, read, spread, total, write
+from ...optim.runtime import Kernel, Matrix, compiled, readable
 
 # %% ../../../nbs/backends/cpu/06_rowwise.ipynb #73e27c7c
 ROWS = 32

@@ -11,9 +11,9 @@ import math
 import torch
 from torch import Tensor
 
-from .lanes import LANES, Matrix, exp, if_less, read, write
-from .parallel import Kernel, readable
+from .lanes import LANES, exp, if_less, read, write
 from ..head import softmax_by_tiles
+from ...optim.runtime import Kernel, Matrix, readable
 
 # %% ../../../nbs/backends/cpu/09_softmax.ipynb #081d828e
 TILE_ROWS = 128
