@@ -22,7 +22,8 @@ from transformers.trainer_pt_utils import get_length_grouped_indices
 
 from trainkit import read_data
 from trainkit.core.hardware import matmul_speed
-from trainkit.data.columns import labelled_rows, language_rows
+from trainkit.data.labelled_rows import labelled_rows
+from trainkit.data.language_rows import language_rows
 from trainkit.data.prompts import Format
 from trainkit.recipes.models import load_tokenizer, skeleton
 

@@ -17,9 +17,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from trainkit.data import arrow as store
-from trainkit.data.columns import labelled_rows, report
-from trainkit.data.reading import read_data, write_csv
+from trainkit.data import arrow
+from trainkit.data.labelled_rows import labelled_rows
+from trainkit.data.reading import read_data
+from trainkit.data.reporting import report
+from trainkit.data.spreadsheets import write_csv
 
 AWKWARD = ["NA", "null", "None", "007", "1e5", "2020-01-01"]
 PAIRS = [("Café “good”, très; bon", "pos"), ('say "no"\nagain', "neg"), *zip(AWKWARD, AWKWARD[::-1])]
@@ -143,11 +145,19 @@ def test_errors_name_the_file_and_the_cause(tmp_path, name):
 
 @pytest.mark.parametrize(("name", "form"), [("a.csv", "text\n{}\n"), ("a.jsonl", '{{"text": "{}"}}'), ("a.txt", "{}")])
 def test_row_limit(tmp_path, name, form):
-    limit = csv.field_size_limit()
     assert len(read_data(save(tmp_path, name, form.format("x" * 500_000)))[0]["text"]) == 500_000
     with pytest.raises(ValueError, match="limit of 16,777,216"):
-        read_data(save(tmp_path, name, form.format("x" * (store.MAX_ROW + 1))))
-    assert csv.field_size_limit() == limit < 500_000
+        read_data(save(tmp_path, name, form.format("x" * (2**24 + 1))))
+
+
+def test_the_users_own_csv_limit_is_left_alone(tmp_path):
+    default = 131_072  # as documented; a value read here could have been changed by an import already
+    path = save(tmp_path, "a.csv", "text\n" + f"{'x' * 200_000}\n" * 250)
+    stream = iter(read_data(path, streaming=True))
+    assert len(next(stream)["text"]) == 200_000 and csv.field_size_limit() == default
+    with pytest.raises(ValueError, match="quote"):
+        read_data(save(tmp_path, "b.csv", 'text,label\n"open,c\n'))
+    assert csv.field_size_limit() == default
 
 
 def test_nesting_below_the_limit_is_kept():
@@ -252,7 +262,8 @@ def test_objects_and_saved_datasets(tmp_path):
         assert read_data(source).to_list() == ROWS
     assert read_data(pd.DataFrame({"text": ["a", None], 0: [1, 2]}))[:] == {"text": ["a", None], "0": [1, 2]}
     assert read_data({"text": pd.Series(["a", float("nan"), 1])})["text"] == ["a", None, "1"]
-    assert isinstance(read_data(dataset.to_iterable_dataset()), datasets.IterableDataset)
+    for stream in (read_data(dataset.to_iterable_dataset()), read_data(ROWS, streaming=True)):
+        assert isinstance(stream, datasets.IterableDataset) and list(stream) == ROWS
 
 
 def test_late_keys_and_types(tmp_path):
@@ -262,7 +273,7 @@ def test_late_keys_and_types(tmp_path):
 
 
 def test_a_changed_file_is_never_stale(tmp_path, monkeypatch):
-    monkeypatch.setattr(store, "IN_MEMORY", 1)
+    monkeypatch.setattr(arrow, "IN_MEMORY", 1)
     for word in ("old", "new", "new"):
         dataset = read_data(save(tmp_path, "a.csv", f"text\n{word}\n"))
         assert dataset.cache_files and pickle.loads(pickle.dumps(dataset))["text"] == [word]
@@ -289,12 +300,19 @@ def hub(monkeypatch, tmp_path):
 
 
 def test_hub_names(hub, monkeypatch):
-    load = Mock(return_value={"train": datasets.Dataset.from_list(ROWS), "dev": datasets.Dataset.from_list(ROWS[:1])})
-    monkeypatch.setattr(datasets, "load_dataset", load)
-    before = datasets.are_progress_bars_disabled(), datasets.logging.get_verbosity()
+    def noise():
+        return not datasets.are_progress_bars_disabled(), datasets.logging.get_verbosity()
+
+    def download(*arguments, **options):
+        assert noise() == (False, datasets.logging.ERROR)
+        return {"train": datasets.Dataset.from_list(ROWS), "dev": datasets.Dataset.from_list(ROWS[:1])}
+
+    monkeypatch.setattr(datasets, "load_dataset", load := Mock(side_effect=download))
+    datasets.enable_progress_bars()
+    datasets.logging.set_verbosity_warning()
     assert list(read_data("someone/reviews", config="en", split="validation", streaming=True)) == ROWS[:1]
     load.assert_called_once_with("someone/reviews", "en", split=None, streaming=True)
-    assert (datasets.are_progress_bars_disabled(), datasets.logging.get_verbosity()) == before
+    assert noise() == (True, datasets.logging.WARNING)
 
 
 def test_a_mistyped_path_is_not_sent_to_the_hub(hub):

@@ -7,8 +7,11 @@ import datasets
 import pandas as pd
 import pytest
 
-from trainkit.data.columns import hold_out, labelled_rows, language_rows, report
+from trainkit.data.holding_out import hold_out
+from trainkit.data.labelled_rows import labelled_rows
+from trainkit.data.language_rows import language_rows
 from trainkit.data.reading import read_data
+from trainkit.data.reporting import report
 
 CHAT = [{"role": "user", "content": "q"}, {"role": "assistant", "content": " a"}]
 PAIR, TASK = {"prompt": "q", "completion": "a"}, {"instruction": "q", "input": "", "output": "a"}
@@ -60,7 +63,7 @@ def test_streams_stay_streams_and_warn_of_skipped_rows():
         (language_rows, [{"messages": json.dumps(CHAT)}, {"messages": "[{"}], "row 2.*JSON"),
         (language_rows, [{"prompt": "x", "completion": " "}], "no usable rows.*no completion"),
         (labelled_rows, [{"text": "x", "class": "y", "topic": "z"}], "any of.*label="),
-        (labelled_rows, [{"a": "x", "b": "y", "label": "z"}], "text="),
+        (labelled_rows, [{"a": "x", "b": "y", "label": "z"}], "no 'text' column.*text="),
         (labelled_rows, [{"text": "x", "label": [1, 2]}], "several values.*label="),
         (labelled_rows, [{"text": "x", "label": "1,500"}], "row 1.*'1,500'.*decimal="),
         (labelled_rows, [{"text": "x", "label": x} for x in ("1.5", "2", "n/a", "3", "4")], "row 3.*'n/a'.*label="),
@@ -120,6 +123,8 @@ def test_labels_that_differ_in_case_are_reported():
     text = report(rows.select([0, 1]), rows.select([2]), truncated=3, without_targets=4)
     for part in ("Pos / pos", "only in validation: 1", "also in training: 1", "to max_length: 3", "by max_length: 4"):
         assert part in text
+    clean = report(rows.select([0]), rows.select([1]).map(lambda row: {"label": "Pos"}))
+    assert not [word for word in ("case", "only in", "also in", "max_length") if word in clean]
 
 
 def test_hold_out_is_seeded_and_stratified():
@@ -127,9 +132,12 @@ def test_hold_out_is_seeded_and_stratified():
     rows = labelled_rows(read_data({"text": list(map(str, range(275))), "label": labels}))
     train, valid = hold_out(rows, 0.2, 0, "label")
     assert sorted([*train["row"], *valid["row"]]) == list(range(1, 276)) and len(valid) == 55
-    assert set(train["label"]) == set(labels) and Counter(valid["label"])["b"] in (13, 14, 15)
+    assert list(train["row"]) == sorted(train["row"]) and list(valid["row"]) == sorted(valid["row"])
+    for seed in range(10):  # a blind draw gives a class its share about one time in three
+        kept, held = hold_out(rows, 0.2, seed, "label")
+        assert set(kept["label"]) == set(labels) and Counter(held["label"])["b"] in (13, 14)
     assert valid[:] == hold_out(rows, 0.2, 0, "label")[1][:] != hold_out(rows, 0.2, 1, "label")[1][:]
-    assert "77 labels" in report(train, valid) and len(report(train, valid)) < 300
+    assert "77 labels: a 1" in report(train, valid) and len(report(train, valid)) < 300
 
 
 @pytest.mark.parametrize(("size", "share", "held"), [(1, 0.5, 0), (2, 0.01, 1), (2, 0.99, 1), (5, 0, 0)])

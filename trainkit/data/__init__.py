@@ -6,6 +6,7 @@
 __all__ = ['read_data', 'write_csv']
 
 # %% ../../nbs/data/00_index.ipynb #4de56a8f
-from .reading import read_data, write_csv
+from .reading import read_data
+from .spreadsheets import write_csv
 
 _all_ = [read_data, write_csv]

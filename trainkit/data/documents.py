@@ -15,9 +15,10 @@ import numpy as np
 from datasets import IterableDataset
 
 from . import samples
-from .arrow import Notes, to_dataset, to_tables
-from .columns import language_rows
+from .arrow import to_dataset, to_tables
 from .corpus import Piece, Survey, Windows, bpe_tokenizer, char_tokenizer, draw, tokenised
+from .language_rows import language_rows
+from .rows import Notes
 from .sources import read_source, valid_share
 
 # %% ../../nbs/data/26_documents.ipynb #c8cf94ab

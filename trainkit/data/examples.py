@@ -15,9 +15,10 @@ import numpy as np
 from datasets import IterableDataset
 
 from . import samples
-from .columns import language_rows, report
+from .language_rows import language_rows
 from .prompts import Format
 from .reading import read_data
+from .reporting import report
 from .sources import read_source
 from .tokens import IGNORE, TokenRows
 

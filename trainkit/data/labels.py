@@ -10,8 +10,9 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from .arrow import Notes
-from .columns import labelled_rows, report
+from .labelled_rows import labelled_rows
+from .reporting import report
+from .rows import Notes
 from .sources import read_source
 from .tokens import TokenRows
 

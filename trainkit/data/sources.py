@@ -11,7 +11,7 @@ from collections.abc import Callable
 from inspect import Parameter, signature
 from typing import Any
 
-from .columns import hold_out
+from .holding_out import hold_out
 from .reading import read_data
 
 # %% ../../nbs/data/20_sources.ipynb #83ce238c

@@ -20,10 +20,11 @@ import torch
 
 from ..core.settings import Config
 from ..data import samples
-from ..data.columns import report
 from ..data.labels import read_labelled, tokenise
-from ..data.reading import read_data, write_csv
+from ..data.reading import read_data
+from ..data.reporting import report
 from ..data.sources import reading_parameters, take_reading, with_validation
+from ..data.spreadsheets import write_csv
 from ..data.tokens import TokenRows
 from .classifier import Classifier, label_order
 from .models import length_limit, load_tokenizer

@@ -17,9 +17,9 @@ import torch
 
 from ..core.modules import swapped, unwrapped
 from ..core.settings import Config, SettingError
-from ..data.columns import report
 from ..data.examples import form_of, read_examples, tokenise_examples
 from ..data.prompts import Format, Preview
+from ..data.reporting import report
 from ..data.sources import reading_parameters, take_reading, with_validation
 from ..data.tokens import IGNORE, TokenRows
 from .language import Language
