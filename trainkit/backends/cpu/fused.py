@@ -21,6 +21,7 @@ from .linear import is_hooked, linear
 from .rowwise import GELU, GELU_TANH, SILU, activated, normalised, residual
 from ..packing import check_close
 from ...core.modules import mode, swapped
+from ...optim.runtime import DTYPES
 
 # %% ../../../nbs/backends/cpu/08_fused.ipynb #a9b93846
 _ACTIVATIONS = {"GELUActivation": GELU, "GELUTanh": GELU_TANH, "SiLUActivation": SILU, "SiLU": SILU}
