@@ -1132,6 +1132,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                             'trainkit/recipes/language.py'),
                                            'trainkit.recipes.language.Language.collate': ( 'recipes/language.html#language.collate',
                                                                                            'trainkit/recipes/language.py'),
+                                           'trainkit.recipes.language.Language.log_probs': ( 'recipes/language.html#language.log_probs',
+                                                                                             'trainkit/recipes/language.py'),
                                            'trainkit.recipes.language.Language.loss': ( 'recipes/language.html#language.loss',
                                                                                         'trainkit/recipes/language.py'),
                                            'trainkit.recipes.language.Language.speed_up': ( 'recipes/language.html#language.speed_up',

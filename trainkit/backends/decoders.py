@@ -18,18 +18,20 @@ from ..core.modules import mode, unwrapped
 
 # %% ../../nbs/backends/02_decoders.ipynb #c3ccd969
 def pack(rows: list[dict]) -> dict[str, Any]:
-    """Rows end to end in the order given, with the places and ids of their targets, and how many each row has."""
-    lengths = [len(row["input_ids"]) for row in rows]
-    ids, labels = (np.concatenate([row[name] for row in rows], dtype=np.int64) for name in ("input_ids", "labels"))
-    counts = [int(np.count_nonzero(np.asarray(row["labels"]) != IGNORE)) for row in rows]
-    places = np.flatnonzero(labels != IGNORE)
+    """Rows end to end. `places`, `targets` and `counts` (of targets in each row) are in the order of the rows given."""
+    order = sorted(range(len(rows)), key=lambda row: -len(rows[row]["input_ids"]))  # a CPU's threads end on short rows
+    lengths = [len(rows[row]["input_ids"]) for row in order]
+    starts = dict(zip(order, np.cumsum([0, *lengths])))
+    labels = [np.asarray(row["labels"], np.int64) for row in rows]
+    places = [starts[row] + np.flatnonzero(each != IGNORE) for row, each in enumerate(labels)]
     arrays = {
-        "input_ids": ids[None],
+        "input_ids": np.concatenate([rows[row]["input_ids"] for row in order], dtype=np.int64)[None],
         "position_ids": np.concatenate(list(map(np.arange, lengths)))[None],
-        "places": places,
-        "targets": labels[places],
+        "places": np.concatenate(places),
+        "targets": np.concatenate([each[each != IGNORE] for each in labels]),
     }
-    return {name: torch.from_numpy(array) for name, array in arrays.items()} | {"lengths": lengths, "counts": counts}
+    tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
+    return tensors | {"lengths": lengths, "counts": list(map(len, places))}
 
 
 def target_states(model: Any, batch: dict[str, Any], layout: Layout) -> torch.Tensor:
@@ -38,8 +40,7 @@ def target_states(model: Any, batch: dict[str, Any], layout: Layout) -> torch.Te
     output = model.base_model(
         input_ids=ids, position_ids=batch["position_ids"], attention_mask=layout.mask(), use_cache=False
     )
-    hidden = output.last_hidden_state.squeeze(0)
-    return hidden if len(batch["places"]) == len(hidden) else hidden.index_select(0, batch["places"])
+    return output.last_hidden_state.squeeze(0).index_select(0, batch["places"])
 
 # %% ../../nbs/backends/02_decoders.ipynb #9ce1ef42
 def why_not_fast(model: Any, max_length: int) -> str:

@@ -19,8 +19,11 @@ from ..core.modules import mode, swapped
 
 # %% ../../nbs/backends/03_encoders.ipynb #28a16022
 @contextmanager
-def unpadded_encoder(model: Any, layout: Callable = Layout) -> Iterator[None]:
-    """Make a BERT-like classifier skip the padding, when it is called with `lengths=` and no mask."""
+def unpadded_encoder(model: Any, layout: Callable = Layout, every_token: bool = False) -> Iterator[None]:
+    """Make a BERT-like model skip the padding when it is called with `lengths=`.
+
+    Without `every_token`, only the first hidden state of each row is worked out.
+    """
     base = model.base_model
     stack = getattr(base, "encoder", None) or getattr(base, "transformer", None)
     if stack is None or getattr(model.config, "is_encoder_decoder", False):
@@ -39,11 +42,13 @@ def unpadded_encoder(model: Any, layout: Callable = Layout) -> Iterator[None]:
         width, device = hidden_states.shape[1], hidden_states.device
         places = real_places(lengths, width)[1].to(device)
         mask, flat = layout(lengths, device).mask(), hidden_states.flatten(0, 1)
-        firsts = torch.tensor([0, *itertools.accumulate(lengths[:-1])], device=device)
+        firsts = None if every_token else torch.tensor([0, *itertools.accumulate(lengths[:-1])], device=device)
         output = plain(flat.index_select(0, places)[None], attention_mask=mask, **options)
         packed = output.last_hidden_state.squeeze(0)
         output.last_hidden_state = (
-            packed.new_zeros(flat.shape).index_copy(0, places[firsts], packed).view(hidden_states.shape)
+            packed.new_zeros(flat.shape)
+            .index_copy(0, places if every_token else places[firsts], packed)
+            .view(hidden_states.shape)
         )
         return output
 
@@ -53,18 +58,19 @@ def unpadded_encoder(model: Any, layout: Callable = Layout) -> Iterator[None]:
         yield
 
 # %% ../../nbs/backends/03_encoders.ipynb #f7da65a3
-def why_padded(model: Any, batch: dict[str, Any], max_length: int) -> str:
+def why_padded(model: Any, batch: dict[str, Any], max_length: int, every_token: bool = False) -> str:
     """Why skipping the padding would change this classifier's results on a padded `batch`; empty if it would not."""
     try:
         check_packable(model, max_length)
         ids, mask = (batch[name].to(model.device) for name in ("input_ids", "attention_mask"))
         with torch.no_grad(), mode(model, training=False):
-            with unpadded_encoder(model):
+            with unpadded_encoder(model, Layout, every_token):
                 fast = model.base_model(input_ids=ids, lengths=batch["lengths"]).last_hidden_state
                 logits = model(input_ids=ids, lengths=batch["lengths"]).logits
             plain = model.base_model(input_ids=ids, attention_mask=mask).last_hidden_state
             check_close(fast[:, 0], plain[:, 0], "hidden states", model.dtype)
-            check_close(logits, model(input_ids=ids, attention_mask=mask).logits, "logits", model.dtype)
+            real = mask.bool() if every_token else slice(None)
+            check_close(logits[real], model(input_ids=ids, attention_mask=mask).logits[real], "logits", model.dtype)
     except NotImplementedError as reason:
         return str(reason)
     except Exception as error:

@@ -134,13 +134,17 @@ def head_loss(
         return _HeadLoss.apply(hidden, weight, head.bias, targets, (dtype, operations, torch.is_grad_enabled(), direct))
 
 # %% ../../nbs/backends/04_head.ipynb #faecdfb1
-def _chunk_log_probs(hidden: Tensor, head: nn.Module, targets: Tensor) -> Tensor:
-    return -F.cross_entropy(head(hidden).float(), targets, reduction="none")
+def _chunk_log_probs(hidden: Tensor, head: nn.Module, targets: Tensor, temperature: float) -> Tensor:
+    return -F.cross_entropy(head(hidden).float() / temperature, targets, reduction="none")
 
 
-def log_probs(hidden: Tensor, head: nn.Linear, targets: Tensor, counts: Sequence[int] | None = None) -> Tensor:
+def log_probs(
+    hidden: Tensor, head: nn.Linear, targets: Tensor, counts: Sequence[int] | None = None, temperature: float = 1.0
+) -> Tensor:
     """The log-probability of each target, in fp32. Given how many targets each row has, that of each row."""
     size = max(CHUNK_BYTES["cpu" if hidden.is_cpu else "other"] // (4 * head.out_features), 1)
     chunks = zip(hidden.split(size), targets.split(size))
-    each = torch.cat([checkpoint(_chunk_log_probs, part, head, ids, use_reentrant=False) for part, ids in chunks])
+    each = torch.cat(
+        [checkpoint(_chunk_log_probs, part, head, ids, temperature, use_reentrant=False) for part, ids in chunks]
+    )
     return each if counts is None else torch.stack([row.sum() for row in each.split(list(counts))])

@@ -34,10 +34,15 @@ class Packed(Backend):
         return head_loss(hidden, head, targets)
 
     def log_probs(
-        self, hidden: Tensor, head: nn.Linear, targets: Tensor, counts: Sequence[int] | None = None
+        self,
+        hidden: Tensor,
+        head: nn.Linear,
+        targets: Tensor,
+        counts: Sequence[int] | None = None,
+        temperature: float = 1.0,
     ) -> Tensor:
         """The log-probability of each target or, given how many each row has, of each row."""
-        return log_probs(hidden, head, targets, counts)
+        return log_probs(hidden, head, targets, counts, temperature)
 
     def pass_tokens(self, model: Any) -> int | None:
         """About how many tokens to give this language model in one pass; None for as many as fit."""

@@ -57,9 +57,24 @@ class Language(Recipe):
         return [part for piece in pieces for part in data.even_parts(piece, self.pass_tokens)]
 
     def collate(self, rows: list) -> Any:
-        if self.fast:  # longest first, so that a CPU's threads end on short tasks
-            return pack(sorted(rows, key=lambda row: -len(row["input_ids"])))
-        return {name: tensor.long() for name, tensor in collate_rows(rows).items()}
+        """A dict with `counts`, the number of targets in each row, and `targets`, their ids row after row."""
+        if self.fast:
+            return pack(rows)
+        padded = collate_rows([{name: row[name] for name in ("input_ids", "labels")} for row in rows])
+        batch = {name: tensor.long() for name, tensor in padded.items()}
+        wanted = batch["labels"] != IGNORE
+        return batch | {"targets": batch["labels"][wanted], "counts": wanted.sum(1).tolist()}
+
+    def log_probs(self, model: nn.Module, batch: Any, per_row: bool = False, temperature: float = 1.0) -> torch.Tensor:
+        """The log-probability of each of `batch["targets"]`, in fp32; with `per_row`, their sum in each row."""
+        if self.fast:
+            inner = unwrapped(model)
+            hidden = target_states(inner, batch, self.backend.layout(batch["lengths"], batch["targets"].device))
+            each = self.backend.log_probs(hidden, inner.get_output_embeddings(), batch["targets"], None, temperature)
+        else:
+            logits = logits_of(model, batch["input_ids"], batch.get("attention_mask"))[batch["labels"] != IGNORE]
+            each = -F.cross_entropy(logits.float() / temperature, batch["targets"], reduction="none")
+        return torch.stack([row.sum() for row in each.split(batch["counts"])]) if per_row else each
 
     def loss(self, model: nn.Module, batch: Any, rows: int) -> tuple[torch.Tensor, Any]:
         if self.fast:
