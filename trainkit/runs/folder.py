@@ -38,8 +38,9 @@ class Files:
 
     def __init__(self, path: str | os.PathLike) -> None:
         self.path = Path(path).expanduser().absolute()
-        self.logs = [Log(self.path / f"{name}.jsonl") for name in ("history", "evals", "events", "commands")]
-        self.history, self.evals, self.events, self.commands = self.logs
+        self.logs = [Log(self.path / f"{name}.jsonl") for name in ("history", "evals", "tables", "events", "commands")]
+        self.history, self.evals, self.tables, self.events, self.commands = self.logs
+        self.initial = self.path / "initial.safetensors"  # the checkpoint of step 0, once no resume needs it
 
     def read(self, name: str) -> dict[str, Any]:
         """One of the JSON files; empty if it is not there."""

@@ -24,8 +24,9 @@ _encode = json.JSONEncoder(allow_nan=False).encode
 def _line(record: dict[str, Any]) -> bytes:
     try:
         text = _encode(record)
-    except ValueError:
-        text = _encode({k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in record.items()})
+    except (ValueError, TypeError):  # it holds a NaN, or a number of torch or NumPy
+        plain = json.dumps(record, default=lambda value: value.tolist() if hasattr(value, "tolist") else str(value))
+        text = _encode(json.loads(plain, parse_constant=lambda name: None))
     return text.encode() + b"\n"
 
 

@@ -78,6 +78,14 @@ class Records:
         return list(self._records.evals.read())
 
     @property
+    def tables(self) -> dict[str, dict[int, list[dict[str, Any]]]]:
+        """The tables that hooks have kept, such as answers: `tables[name][step]` is a list of rows."""
+        found: dict[str, Any] = {}
+        for table in self._records.tables.read():
+            found.setdefault(table["name"], {})[table["step"]] = table["rows"]
+        return found
+
+    @property
     def events(self) -> list[dict[str, Any]]:
         """Notes, warnings, checkpoints, pauses, changes of the rate and memory readings, each with its `kind`."""
         folders = dict.fromkeys([self._root, self._records])

@@ -53,6 +53,7 @@ def begin(journal: Journal, identity: dict[str, str]) -> None:
         _take_up(journal, folder.load(steps))
     else:
         with naming(folder.path / "recipe"):
+            ranks.first(lambda: [path.unlink() for path in folder.path.glob("recipe/*.once.safetensors")])
             ranks.first(lambda: task.store(folder.path / "recipe"))
     journal.control.catch_signals()
     ranks.first(lambda: _open(journal, identity))
@@ -76,6 +77,8 @@ def _open(journal: Journal, identity: dict[str, str]) -> None:
     earlier = [record for record in folder.history.read() if record["step"] < training.step]
     folder.history.rewrite(earlier + [journal.last] * bool(journal.last))
     folder.evals.rewrite(journal.evals)
+    if tables := folder.tables.read():
+        folder.tables.rewrite([table for table in tables if journal.saved and table["step"] <= training.step])
     folder.describe(
         recipe=journal.task.recipe,
         started=True,

@@ -17,6 +17,7 @@ from typing import Any, Self
 
 from torch import nn
 
+from ..core.checkpoint import read_checkpoint
 from ..core.defaults import resolve
 from ..core.evaluation import Evaluator
 from ..core.hardware import find_device
@@ -39,10 +40,21 @@ class Results(Steering):
     def __init__(self, folder: str | os.PathLike, job: Job | None = None) -> None:
         super().__init__(folder)
         self._job = job
+        self._step: int | None = None  # the step that this view answers from, if not the best
         self._task: Task | None = None
         self._loaded: Any = None  # which checkpoint the task's weights are from
 
+    def at(self, step: int | None) -> Self:
+        """This run with the weights of a kept step, in a model of its own. Step 0 is the model before training."""
+        if step is None:
+            return self
+        view = type(self)(self.folder, self._job)
+        view._step = step
+        return view
+
     def _version(self) -> Any:
+        if self._step is not None:
+            return self._records.path, [self._step]
         return self._records.path, self._records.best_first()[:1] if self._records.info.get("started") else None
 
     def _local_config(self) -> Config:
@@ -60,9 +72,15 @@ class Results(Steering):
         own = {key: value for key, value in given.arguments.items() if value is not None and key in job.kind.unstored()}
         return replace(job, arguments=own)
 
-    def weights(self) -> dict[str, Any]:
-        """The best checkpoint's weights, as a state dict."""
+    def weights(self, step: int | None = None) -> dict[str, Any]:
+        """The weights of a kept step as a state dict, by default the best. Step 0 is the model before training."""
+        step = self._step if step is None else step
         steps = self._records.best_first() if self._records.info.get("started") else []
+        if step == 0 and self._records.initial.exists():
+            return read_checkpoint(self._records.initial, ["model"])["model"]
+        if step is not None and step not in steps:
+            raise RunError(f"{self.folder} has no checkpoint of step {step}; it has {sorted(steps)}.")
+        steps = steps if step is None else [step]
         return self._records.load(steps, ["model"])["model"]
 
     @property
@@ -73,7 +91,9 @@ class Results(Steering):
             weights = self.weights()
             if self._task is None or version[0] != self._loaded[0]:
                 job = replace(self._reopening(), config=self._local_config())
-                self._task = (job if not self._job or self._job.stored else _on_a_copy(job)).task(self._records)
+                self._task = (
+                    job if self._step is None and (not self._job or self._job.stored) else _on_a_copy(job)
+                ).task(self._records)
             load_weights(self._task.model, weights, self._task.only_trainable)
             self._task.model.eval()
             self._loaded = version
@@ -143,19 +163,35 @@ class Run(Results):
         with self._evaluator() as evaluator:
             return {"step": next(iter(self._loaded[1]), 0), **(evaluator.evaluate(rows) or {})}
 
-    def predict(self, data: Any, csv: str | os.PathLike | None = None) -> Any:
-        """A DataFrame with `label` and `confidence` for each row. A classifier's can also be written to `csv`."""
-        return self.task.predict(data, self._outputs, **({"csv": csv} if csv else {}))
+    def _bound(self, name: str) -> Any:
+        """A method of the task, with `outputs` and `run` filled in if it has such parameters."""
+        method = getattr(self.task, name)
+        named = inspect.signature(method).parameters
+        given = {key: value for key, value in {"outputs": self._outputs, "run": self}.items() if key in named}
+        return update_wrapper(partial(method, **given), method)
 
-    def generate(self, prompt: Any = "", **options: Any) -> str:
-        """The model's answer, in the format it was trained on. Options go to transformers' `generate`."""
-        with mode(self.model, training=False):
-            return self.task.generate(prompt, **options)
+    def predict(self, data: Any = None, csv: Any = None, *, step: int | None = None, **options: Any) -> Any:
+        """The task's predictions for `data` as a DataFrame, by default with the best weights."""
+        run = self.at(step)
+        with mode(run.model, training=False):
+            return run.task.predict(data, run._outputs, **options, **({"csv": csv} if csv else {}))
+
+    def generate(self, prompt: Any = "", *, step: int | None = None, **options: Any) -> Any:
+        """The model's answer, in the format it was trained on. Options go to the task's `generate`."""
+        run = self.at(step)
+        with mode(run.model, training=False):
+            return run._bound("generate")(prompt, **options)
 
     def export(self, folder: str | os.PathLike, **options: Any) -> Path:
         """Write the model for use without trainkit. Only an earlier export is ever overwritten."""
+
+        def write(staging: Path) -> None:
+            self._bound("export")(staging, **options)
+            if hasattr(self.task, "document"):
+                self.task.document(staging, self, **options)
+
         with mode(self.model, training=False):
-            return write_export(folder, partial(self.task.export, **options))
+            return write_export(folder, write)
 
     def plot(self, **options: Any) -> Any:
         """The run's curves, as a matplotlib figure."""
@@ -174,9 +210,7 @@ class Run(Results):
             return object.__getattribute__(self, name)  # for the error that brought us here
         if name not in self._offers():
             raise NotOffered(f"A {self._root.info.get('recipe', 'new')} run has no {name}.")
-        method = getattr(self.task, name)
-        given = {"outputs": self._outputs} if "outputs" in inspect.signature(method).parameters else {}
-        return update_wrapper(partial(method, **given), method)
+        return self._bound(name)
 
     def __dir__(self) -> list[str]:
         return [*super().__dir__(), *self._offers()]
