@@ -1,15 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
+EXTRAS := wandb,tensorboard,sweep,metrics,gguf
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: setup demo lab test check export bench docs
+.PHONY: setup demo lab test test-long check export bench docs
 
 setup: .venv/installed
 
 .venv/installed: settings.ini constraints.txt pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet -c constraints.txt torch
-	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[lab,wandb,tensorboard,dev]"
+	$(BIN)/python -m pip install --quiet --use-pep517 -c constraints.txt -e ".[$(EXTRAS),lab,dev]"
 	ln -sf nbdev-test $(BIN)/nbdev_test
 	touch $@
 
@@ -37,6 +38,9 @@ check: setup
 test: check
 	OMP_NUM_THREADS=1 $(BIN)/nbdev_test --n-workers 2
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 $(PYTEST)
+
+test-long: setup
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --long -m long $(PYTEST)
 
 bench: setup
 	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[bench]"
