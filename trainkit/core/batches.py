@@ -130,11 +130,14 @@ def collate_rows(rows: list) -> Any:
 def to_device(batch: Any, device: str) -> Any:
     """Move the tensors of a batch, in whatever containers they sit."""
     if isinstance(batch, Mapping):
-        return {name: to_device(value, device) for name, value in batch.items()}
+        named = {name: to_device(value, device) for name, value in batch.items()}
+        return batch if all(named[name] is value for name, value in batch.items()) else named
     if isinstance(batch, list | tuple):
         moved = [to_device(value, device) for value in batch]
         return type(batch)(*moved) if hasattr(batch, "_fields") else type(batch)(moved)
-    return batch.to(device, non_blocking=True) if hasattr(batch, "to") else batch
+    if isinstance(batch, torch.Tensor):  # only CUDA is known to be done with the host's memory when this returns
+        return batch.to(device, non_blocking=device.startswith("cuda"))
+    return batch.to(device) if hasattr(batch, "to") else batch
 
 # %% ../../nbs/core/05_batches.ipynb #0dde1a59
 def _summary(value: Any) -> Any:

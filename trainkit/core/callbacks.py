@@ -7,10 +7,14 @@ __all__ = ['HOOKS', 'Callback', 'Callbacks']
 
 # %% ../../nbs/core/17_callbacks.ipynb #dad437ee
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
+import torch
+
 from .loop import Training
+from .modules import mode
 
 # %% ../../nbs/core/17_callbacks.ipynb #fd716b90
 class Callback:
@@ -35,6 +39,21 @@ class Callback:
 HOOKS = [name for name in vars(Callback) if not name.startswith("_")]
 
 
+@contextmanager
+def _surroundings(hook: str, model: Any) -> Iterator[None]:
+    """`after_eval` runs as the evaluation did. No hook that looks at results leaves the model without dropout."""
+    if model is not None and hook == "after_eval":
+        with mode(model, training=False), torch.no_grad():
+            yield
+    elif model is not None and hook == "after_update":
+        active = [module for module in model.modules() if module.training]
+        yield
+        for module in () if model.training else active:
+            module.training = True
+    else:
+        yield
+
+
 class Callbacks:
     """Several callbacks as one. A plain function counts as an `after_update` hook."""
 
@@ -57,7 +76,8 @@ class Callbacks:
 
     def __call__(self, hook: str, *arguments: Any) -> None:
         for function in self.hooks[hook]:
-            function(*arguments)
+            with _surroundings(hook, getattr(arguments[0], "model", None)):
+                function(*arguments)
 
     def state_dict(self) -> dict[str, Any]:
         """The state of each callback that has one, by class name."""

@@ -9,6 +9,7 @@ __all__ = ['FORMAT', 'DamagedCheckpoint', 'flush', 'naming', 'write_atomically',
 # %% ../../nbs/core/04_checkpoint.ipynb #31b27cdb
 import json
 import os
+import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -47,15 +48,27 @@ def naming(path: Path) -> Iterator[None]:
         raise OSError(f"Could not write {path}: {error}. What was saved before is intact.") from error
 
 
+def _replace(source: Path, target: Path) -> None:
+    for attempt in range(9):  # Windows refuses for as long as a reader has the target open
+        with suppress(PermissionError):
+            return os.replace(source, target)
+        time.sleep(0.01 * 2**attempt)
+    os.replace(source, target)
+
+
 def write_atomically(path: Path, write: Callable[[Path], Any]) -> None:
     """Have `write` fill a temporary file, and make it `path` once it is on disk."""
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         with naming(path):
             path.parent.mkdir(parents=True, exist_ok=True)
+            partial.touch()
+            permissions = partial.stat().st_mode  # by the user's umask, which safetensors would ignore
             write(partial)
+            with suppress(PermissionError):  # some network drives have no modes
+                partial.chmod(permissions)
             flush(partial)
-            os.replace(partial, path)
+            _replace(partial, path)
             if os.name == "posix":  # the rename is durable only when the folder is
                 flush(path.parent)
     finally:

@@ -41,6 +41,8 @@ def resolve(config: Config, task: Task) -> Config:
         raise SettingError(f"A task cannot have a default for {wrong[0]!r}, only for a setting whose default is None.")
     open_choices = {name: value for name, value in chosen.items() if getattr(config, name) is None}
     arithmetic = backend_for(device.name).arithmetic(config, device, task.approximate, task.model)
+    if task.overflows and config.precision == "auto" and arithmetic["precision"] == "fp16":
+        arithmetic["precision"] = "fp32"
     return replace(config, **open_choices, **arithmetic, device=device.name)
 
 # %% ../../nbs/core/10_defaults.ipynb #8c6cdd57

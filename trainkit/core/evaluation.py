@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from .batches import Batches
+from .batches import Batches, to_device
+from .logbook import averaged, listening, totalled, weighed
 from .memory import activation_bytes
 from .modules import mode
 from .placement import Placement, retrying
@@ -26,28 +27,42 @@ class Evaluator(Placement):
     retrying, activation_bytes = retrying, activation_bytes
 
     def outputs(self, function: Callable, data: Any) -> Iterator[list]:
-        """For each batch of `data`, the results of `function` on this rank's pieces, without dropout or gradients."""
+        """For each batch of `data`, the results of `function` on its pieces, in order and from all ranks."""
 
         def work(keys: list) -> list:
             pieces = self.micro_batches(data, keys)
             results = [self.call(function, self.task.batch(data, piece), len(piece)) for piece, _ in pieces]
             return [result for result, (_, counts) in zip(results, pieces) if counts]
 
-        with mode(self.model, training=False), torch.no_grad(), seeded(self.config.seed, "evaluation"):
+        with mode(self.model, training=False), torch.no_grad(), seeded(self.config.seed, "evaluation"), listening():
             for keys in Batches(data, self.batch_size):
-                yield self.retrying(partial(work, keys))
+                mine = self.retrying(partial(work, keys))
+                mine = to_device(mine, "cpu") if self.ranks.size > 1 else mine
+                yield [result for part in self.ranks.gather(mine) for result in part]
+
+    def map(self, function: Callable, data: Any) -> list:
+        """`function(model, batch, rows)` for each micro-batch of `data`, in order, without dropout or gradients."""
+        return [result for results in self.outputs(function, data) for result in results]
+
+    def _score(self, model: Any, batch: Any, rows: int) -> tuple[dict[str, Any], list]:
+        with listening() as heard:
+            score = self.task.score(model, batch, rows)
+        return score, totalled(weighed(heard, score["loss"][1] if "loss" in score else rows))
 
     def evaluate(self, data: Any, give_up: Callable[[], bool] = bool) -> dict[str, Any] | None:
         """The task's metrics on `data`, or None if `give_up` said so."""
         self.ranks.copy_first(list(self.model.buffers()))
         totals: dict[str, Any] = {}
-        for scores in self.outputs(self.task.score, data):
-            totals = _added([totals, *scores])
+        logged: list = []
+        for results in self.outputs(self._score, data):
+            for score, entries in results:
+                totals, logged = _added([totals, score]), totalled(logged + entries)
             if give_up():
                 return None
-        if not (totals := _added(self.ranks.gather(totals))):
+        if not totals:
             raise ValueError("The validation data gave no rows. A generator can be read only once: pass a list.")
-        return self.task.summarise(totals)
+        metrics = self.task.summarise(totals)
+        return metrics | averaged(logged) | metrics
 
 
 def _added(scores: list[dict[str, Any]]) -> dict[str, Any]:

@@ -9,11 +9,14 @@ __all__ = ['updates', 'accumulate', 'squared_length', 'gradient_norm', 'apply', 
 import math
 import time
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
 
-from .modules import swapped
+from .hardware import autocast
+from .logbook import listening, weighed
+from .modules import mode, swapped
 from .placement import retrying
 from .randomness import seed_all
 from .ranks import local
@@ -43,14 +46,22 @@ def updates(training: "Training") -> Iterator[dict[str, Any]]:
         training.step += 1
         training.seconds += time.perf_counter() - started
         record = {"step": training.step, "loss": loss, "lr": lr, "grad_norm": norm, "tokens": int(tokens)}
-        yield record | {"seconds": training.seconds} | ({} if finite and targets else {"skipped": True})
+        record |= {"seconds": training.seconds} | ({} if finite and targets else {"skipped": True})
+        yield record | training.logged()
 
 # %% ../../nbs/core/16_loop.ipynb #8a31b7d4
 def accumulate(state: State, keys: list, weight: float) -> list[float]:
     """Leave the gradient of `weight` times the summed loss. Returns that sum, the targets and the tokens."""
     state.statistics_before = [buffer.clone() for buffer in state.statistics]
     try:
-        totals = state.ranks.sum(*retrying(state, lambda: _passes(state, keys, weight)))
+        data, mine = state.task.train, state.rolls_out
+        if mine:
+            data, heard = retrying(state, partial(_rollout, state, keys))
+            keys = list(range(len(data)))
+            state.heard += heard
+        *totals, heard = retrying(state, partial(_passes, state, data, keys, weight))
+        totals = state.ranks.sum(*totals)
+        state.heard += heard
     except BaseException:
         _forget_batch(state)
         raise
@@ -59,20 +70,32 @@ def accumulate(state: State, keys: list, weight: float) -> list[float]:
     return totals
 
 
-def _passes(state: State, keys: list, weight: float) -> tuple[Any, Any, int]:
+def _rollout(state: State, keys: list) -> tuple[list, list]:
+    """The rows that the task makes of this rank's share of a batch, and what it logs."""
+    seed_all(state.config.seed, "rollout", state.step, state.ranks.rank)
+    data = state.task.train
+    rows = [key if state.batches.stream else data[key] for key in state.ranks.share(keys)]
+    precision = autocast(state.device, state.config.precision)
+    with mode(state.model, training=False), torch.no_grad(), precision, listening() as heard:
+        return list(state.task.rollout(state, rows)), weighed(heard, len(rows))
+
+
+def _passes(state: State, data: Any, keys: list, weight: float) -> tuple[Any, Any, int, list]:
     """A forward and a backward pass for each of this rank's micro-batches, from a clean start."""
     seed_all(state.config.seed, state.step, state.ranks.rank)
     _forget_batch(state)
     for parameter in state.parameters:
         parameter.grad = None
-    task, pieces = state.task, state.micro_batches(state.task.train, keys)
+    task, pieces = state.task, state.micro_batches(data, keys, mine=state.rolls_out)
     summed: Any = 0.0
-    targets = tokens = 0
+    targets, tokens, logged = 0, 0, []
     for number, (piece, counts) in enumerate(pieces, 1):
-        batch = task.batch(task.train, piece)
+        batch = task.batch(data, piece)
         if state.caller:
             state.caller.set_requires_gradient_sync(number == len(pieces))
-        total, count = state.call(task.checked_loss, batch, len(piece))
+        with listening() as heard:
+            total, count = state.call(task.checked_loss, batch, len(piece))
+        logged += weighed(heard, count) if counts else []
         if used := counts and count > 0:
             summed, targets = summed + total.detach().float(), targets + count
         if state.caller:  # every shard must take part, and FSDP averages over ranks where we want the sum
@@ -81,7 +104,7 @@ def _passes(state: State, keys: list, weight: float) -> tuple[Any, Any, int]:
             total.backward(torch.full_like(total, weight))
         tokens += task.tokens(batch, len(piece)) * counts
         del total  # without a backward pass, it would hold its activations through the next one
-    return summed, targets, tokens
+    return summed, targets, tokens, logged
 
 
 def _forget_batch(state: State) -> None:

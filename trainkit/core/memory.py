@@ -14,6 +14,7 @@ from weakref import WeakSet
 import torch
 
 from .hardware import host_memory
+from .logbook import listening
 from .modules import mode
 from .placement import Placement
 from .randomness import seeded
@@ -30,7 +31,8 @@ def activation_bytes(placement: Placement, keys: list) -> int:
             seen.add(storage)
             sizes.append(storage.nbytes())
 
-    with ExitStack() as stack, seeded(0), torch.autograd.graph.saved_tensors_hooks(count, lambda nothing: nothing):
+    with ExitStack() as stack, seeded(0), listening():
+        stack.enter_context(torch.autograd.graph.saved_tensors_hooks(count, lambda nothing: nothing))
         for module in model.modules():
             if hasattr(module, "running_mean"):  # a batch norm's statistics must not see this pass
                 stack.enter_context(mode(module, training=False))

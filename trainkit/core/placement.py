@@ -22,7 +22,7 @@ from .batches import to_device
 from .hardware import autocast, usable_cores
 from .modules import blocks, mode, recomputing
 from .ranks import Ranks, sharded
-from .settings import Config
+from .settings import Config, SettingError
 from .task import Task
 
 # %% ../../nbs/core/11_placement.ipynb #4e36df69
@@ -81,7 +81,9 @@ class Placement:
         self.model, self.device = task.model, config.device
         self.batch_size = config.batch_size or 1
         share = math.ceil(self.batch_size / self.ranks.size)
-        self.micro = min(config.micro_batch_size, share) if isinstance(config.micro_batch_size, int) else share
+        self.rolls_out = type(task).rollout is not Task.rollout  # then an update may have more rows than `batch_size`
+        self.micro = config.micro_batch_size if isinstance(config.micro_batch_size, int) else share
+        self.micro = self.micro if self.rolls_out else min(self.micro, share)
         self.recomputing = False
         self.caller: Any = None  # the outermost sharded module, if any
 
@@ -97,6 +99,8 @@ class Placement:
     def setup(self) -> None:
         """Place the model and the task's helpers. Whatever is changed goes on `self.undo`."""
         config, undo, threads = self.config, self.undo, torch.get_num_threads()
+        if self.rolls_out and config.shard:
+            raise SettingError("A task with a rollout needs the whole model on each process: drop shard=True.")
         undo.callback(torch.set_num_threads, threads)
         torch.set_num_threads(config.threads or min(threads, max(usable_cores() // self.ranks.local_size, 1)))
         for helper in self.task.helpers().values():
@@ -121,9 +125,11 @@ class Placement:
         with autocast(self.device, self.config.precision):
             return self.caller(function, batch, rows) if self.caller else function(self.model, batch, rows)
 
-    def micro_batches(self, data: Any, keys: list) -> list[tuple[list, bool]]:
-        """This rank's pieces of a batch, each with whether it counts."""
-        pieces = [(piece, True) for piece in self.task.split(data, self.ranks.share(keys), self.micro)]
+    def micro_batches(self, data: Any, keys: list, mine: bool = False) -> list[tuple[list, bool]]:
+        """This rank's pieces of a batch, each with whether it counts. Keys that are `mine` are not shared out."""
+        pieces = [
+            (piece, True) for piece in self.task.split(data, keys if mine else self.ranks.share(keys), self.micro)
+        ]
         if self.caller:  # shards gather weights in every pass, so one with fewer pieces repeats rows that do not count
             pieces += [(keys[:1], False)] * (max(self.ranks.gather(len(pieces))) - len(pieces))
         return pieces

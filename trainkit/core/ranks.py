@@ -7,6 +7,7 @@ __all__ = ['Ranks', 'Caller', 'sharded', 'local', 'whole', 'sliced']
 
 # %% ../../nbs/core/07_ranks.ipynb #5d4b4bdc
 import atexit
+import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -50,8 +51,9 @@ class Ranks:
         return cls(dist.get_rank(), size, int(os.getenv("LOCAL_WORLD_SIZE", 1)))
 
     def share(self, keys: list) -> list:
-        """This rank's rows of a batch."""
-        return keys[self.rank :: self.size]
+        """This rank's rows of a batch. The shares of all ranks, one after the other, are the batch in its order."""
+        start, end = (math.ceil(len(keys) * rank / self.size) for rank in (self.rank, self.rank + 1))
+        return keys[start:end]
 
     def sum(self, *numbers: Any) -> list[float]:
         """Each number, summed over the ranks."""

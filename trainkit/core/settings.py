@@ -20,7 +20,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from .hardware import KINDS, PRECISIONS
+from .hardware import KINDS, PRECISIONS, kinds
 from ..optim.factory import check_optimizer
 from ..optim.schedule import SHAPES
 
@@ -82,7 +82,7 @@ _KNOWN_AS = {
     "learning_rate": "lr", "max_steps": "steps", "num_train_epochs": "epochs", "output_dir": "out",
     "per_device_train_batch_size": "batch_size", "gradient_accumulation_steps": "micro_batch_size",
     "max_grad_norm": "clip", "lr_scheduler_type": "schedule", "bf16": "precision", "fp16": "precision",
-    "eval_steps": "eval_every", "save_steps": "save_every", "report_to": "trackers",
+    "eval_steps": "eval_every", "save_steps": "save_every", "report_to": "trackers", "run_name": "name",
     "backend": "optimizer_options", "momentum": "optimizer_options", "eps": "optimizer_options",
 }  # fmt: skip
 TRACKERS = ("wandb", "tensorboard")
@@ -91,7 +91,7 @@ BY_MACHINE = ("device", "precision", "int16")  # "auto" leaves these to the mach
 # %% ../../nbs/core/03_settings.ipynb #27dc7f6b
 def _checked(setting: Field, given: Any) -> Any:
     value, rule = _plain(given), setting.metadata
-    if setting.name == "trackers" and isinstance(value, str):
+    if setting.name in ("trackers", "tags") and isinstance(value, str):
         value = (value,)
     if not (value is setting.default or value in rule["words"] or rule["test"] and rule["test"](value)):
         wants = ", ".join(filter(None, [rule["wants"], *map(repr, rule["words"])]))
@@ -148,7 +148,7 @@ class Config:
     device: str = _setting(
         "auto",
         "'cuda:N'",
-        lambda value: re.fullmatch(r"(cuda|xpu):\d+", str(value)),
+        lambda value: re.sub(r"(?<!cpu)(?<!mps):\d+$", "", str(value)) in kinds(),
         ["auto", *KINDS],
         str | torch.device,
     )
@@ -168,11 +168,19 @@ class Config:
     save_every: int | str | None = _count(None, "epoch")
     metric: str | None = _text(None)
     direction: str | None = _setting(None, words=["min", "max"])
-    keep: int = _count(2, least=0)
+    keep: int | str = _count(2, "all", least=0)
     patience: int | None = _count()
     min_delta: float = _number(0.0)
 
     out: str | None = _text(None, accepts=str | os.PathLike | None)
+    name: str | None = _text(None)
+    tags: tuple[str, ...] = _setting(
+        (),
+        "a list of words",
+        lambda value: isinstance(value, tuple) and all(isinstance(tag, str) and tag for tag in value),
+        accepts=Iterable[str],
+    )
+    note: str | None = _setting(None, "text", lambda value: isinstance(value, str))
     resume: bool = _flag(False)
     background: bool = _flag(False)
     progress: bool = _flag(True)

@@ -7,6 +7,7 @@ __all__ = ['State', 'snapshot', 'restore']
 
 # %% ../../nbs/core/15_state.ipynb #8fc704c4
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ import torch
 from .backend import backend_for
 from .batches import Batches
 from .evaluation import Evaluator
+from .logbook import averaged, listening, log
 from .memory import fit_in_memory
 from .ranks import sliced, whole
 from .settings import Config
@@ -57,6 +59,14 @@ class State(Evaluator):
         self.undo.enter_context(torch.enable_grad())
         if config.activation_checkpointing:
             self.recompute()
+        self.heard = self.undo.enter_context(listening())
+
+    log = staticmethod(log)
+
+    def logged(self) -> dict[str, float]:
+        """The means of what was logged since this was last asked. Every rank must ask."""
+        entries, self.heard[:] = list(self.heard), []
+        return averaged(entries, self.ranks)
 
     @property
     def lr(self) -> float:
@@ -68,6 +78,10 @@ class State(Evaluator):
         """By default about ten evaluations a run, and at least one an epoch when they decide on stopping early."""
         every = max(math.ceil((self.steps or 5000) / 10), 50)
         return self.config.eval_every or (min(every, self.steps_per_epoch or every) if self.config.patience else every)
+
+    def once(self, name: str, compute: Callable[[], Any]) -> Any:
+        """The result of `compute()`. A run keeps it in its folder under `name`, and reads it from there on a resume."""
+        return compute()
 
     def stop(self) -> None:
         """Ask for the run to stop before its next update."""

@@ -9,7 +9,7 @@ __all__ = ['Objective', 'Rebuildable', 'Task', 'Later', 'register_recipe', 'chec
 import copy
 import inspect
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,6 +34,7 @@ class Objective:
     lr_factor = 1.0  # the default rate, as a multiple of the optimizer's own
     targets_per_row = 1.0  # roughly; it keeps the summed loss within the range of fp16
     only_trainable = False  # whether checkpoints leave out the frozen weights
+    overflows = False  # whether its activations pass the range of fp16, so that "auto" must not choose that
     approximate = False  # whether the backend may by itself choose arithmetic that is less exact than the precision
 
     def loss(self, model: nn.Module, batch: Any, rows: int) -> tuple[torch.Tensor, Any]:
@@ -41,13 +42,21 @@ class Objective:
         raise NotImplementedError(f"{type(self).__name__} must define loss(self, model, batch, rows).")
 
     def score(self, model: nn.Module, batch: Any, rows: int) -> dict[str, Any]:
-        """What an evaluation adds up over its batches: by default a `(sum, count)` for each metric."""
+        """What an evaluation adds up over its batches: a `(sum, count)` for each mean, or lists, which are joined."""
         total, count = self.checked_loss(model, batch, rows)
         return {"loss": np.array([float(total) if count else 0.0, float(count)])}
 
     def summarise(self, totals: dict[str, Any]) -> dict[str, Any]:
-        """The metrics, from the summed scores."""
-        return {name: float(total / count) if count else float("nan") for name, (total, count) in totals.items()}
+        """The metrics, from the summed scores. Override it to compute some from the lists, which are left out here."""
+        pairs = {name: pair for name, pair in totals.items() if not isinstance(pair, list)}
+        return {name: float(total / count) if count else float("nan") for name, (total, count) in pairs.items()}
+
+    def rollout(self, training: Any, rows: list) -> list:
+        """Override this if the model writes its own training data: from this rank's rows, those to train on instead.
+
+        It is called once for each update, without dropout or gradients, before the rows are split into micro-batches.
+        """
+        return rows
 
     def collate(self, rows: list) -> Any:
         """Rows as one batch."""
@@ -99,6 +108,7 @@ class Rebuildable(Objective):
     train: Any
     valid: Any
     tokenizer: Any = None
+    reloadable: Collection[str] = ()  # weights that `reload` can fetch again, so the first checkpoint leaves them out
 
     @classmethod
     def prepare(cls, config: Config, /, *arguments: Any, **keywords: Any) -> Self:
@@ -135,8 +145,24 @@ class Rebuildable(Objective):
                 identity[f"{name} model"] = f"weights {_digest(checksums)}"
         return identity
 
+    def describe(self) -> dict[str, Any]:
+        """The `model` and the `data` for `run.info`, as plain values."""
+        config = getattr(self.model, "config", None)
+        model = {"name": getattr(config, "name_or_path", None), "revision": getattr(config, "_commit_hash", None)}
+        model |= {"class": type(self.model).__name__, "parameters": sum(p.numel() for p in self.model.parameters())}
+        data = {
+            name: {"class": type(rows).__name__, "rows": None if is_stream(rows) else len(rows)}
+            for name, rows in {"train": self.train, "valid": self.valid}.items()
+            if rows is not None
+        }
+        return {"model": model | {"name": model["name"] or model["class"]}, "data": data}
+
     def store(self, folder: Path) -> None:
         """Save what `reopen` needs. By default nothing is saved, as the model and the data are the user's code."""
+
+    def reload(self) -> dict[str, Any]:
+        """The `reloadable` weights as they were before training."""
+        return {}
 
     @classmethod
     def unstored(cls) -> set[str]:
@@ -161,6 +187,7 @@ class Task(Rebuildable):
     offers: ClassVar[tuple[str, ...]] = ()  # methods that its `Run` has too
     ends_in_eval = False  # whether a run leaves dropout off, or gives the model back in the mode it came in
     adaptable: ClassVar[bool] = False  # whether it takes `lora`
+    form: ClassVar[dict[str, Any]] = {}  # hints for the dashboard, such as a title and models to offer
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -187,12 +214,12 @@ class Task(Rebuildable):
         """More data, as the user gives it, in the form of `train`."""
         return as_dataset(data)
 
-    def predict(self, data: Any, outputs: Callable) -> Any:
+    def predict(self, data: Any, outputs: Callable, *more: Any, **options: Any) -> Any:
         """A table of labels. `outputs(function, rows)` lists `function(model, batch, size)` for each batch."""
         raise TypeError(f"A {self.recipe} run has no labels to predict: use run.generate(prompt), or run.model.")
 
-    def generate(self, *prompt: Any, **options: Any) -> str:
-        """The model's continuation of a prompt."""
+    def generate(self, *prompt: Any, **options: Any) -> Any:
+        """The model's continuation of a prompt, or a list of them for a list of prompts."""
         raise TypeError(f"A {self.recipe} run does not generate text; finetune and pretrain runs do.")
 
     def export(self, folder: Path, **options: Any) -> None:
@@ -203,6 +230,9 @@ class Task(Rebuildable):
             self.model.save_pretrained(folder)
         else:
             save_model(self.model, str(folder / "model.safetensors"))
+
+    def document(self, folder: Path, run: Any, **options: Any) -> None:
+        """Add to an export what only the run knows, such as a model card."""
 
 # %% ../../nbs/core/09_task.ipynb #4a7e8375
 def _construct(kind: Any, model: Any = None, data: Any = None, valid: Any = None, **keywords: Any) -> Any:

@@ -41,7 +41,7 @@ def _supervised(output: torch.Tensor, target: torch.Tensor) -> tuple[torch.Tenso
 class Fit(Task):
     """A model, data and functions of the user's own."""
 
-    recipe = "fit"
+    recipe, form = "fit", {"title": "Train your own module"}
 
     def __init__(
         self, model: Any, train: Any, valid: Any = None, *, loss: Any = None, collate: Any = None, metrics: Any = None
