@@ -19,11 +19,11 @@ from trainkit.core.defaults import resolve
 from trainkit.core.hardware import Hardware, detect_hardware
 from trainkit.experiments.trials import trial_job
 from trainkit.optim.table import OPTIMIZERS
-from trainkit.views.choices import TASKS
 from trainkit.views.curves import Curves, smooth, thin
 from trainkit.views.plot import Chart
 from trainkit.views.progress import Progress
-from trainkit.views.widgets import Slot
+from trainkit.views.recipe_forms import TASKS
+from trainkit.views.slot import Slot
 
 NASTY = "<img src=x onerror=alert(1)> $\\bad{$ '\""
 
@@ -194,6 +194,7 @@ def test_a_choice_made_while_the_survey_lands_is_kept(source):
             user.join(0.3)
 
     picker.name.observe(choose_midway, "value")
+    picker.model = mlp()
     picker.survey()
     picker.reasons.wait()
     user.join()

@@ -34,8 +34,9 @@ if TYPE_CHECKING:
     from .experiments.rates import find_lr as find_lr
     from .views.dashboard import Dashboard as Dashboard
     from .views.live import LivePlot as LivePlot
-    from .views.pickers import HardwarePicker as HardwarePicker, OptimizerPicker as OptimizerPicker
-    from .views.plot import compare as compare
+    from .views.hardware_picker import HardwarePicker as HardwarePicker
+    from .views.optimizer_picker import OptimizerPicker as OptimizerPicker
+    from .views.overlay import compare as compare
 
 _PACKAGES = ("optim", "core", "runs", "data", "backends", "recipes", "experiments", "views")
 _MODULES = {
@@ -74,9 +75,9 @@ _MODULES = {
     "find_lr": "experiments.rates",
     "Dashboard": "views.dashboard",
     "LivePlot": "views.live",
-    "HardwarePicker": "views.pickers",
-    "OptimizerPicker": "views.pickers",
-    "compare": "views.plot",
+    "HardwarePicker": "views.hardware_picker",
+    "OptimizerPicker": "views.optimizer_picker",
+    "compare": "views.overlay",
 }
 __all__ = sorted(_MODULES)
 

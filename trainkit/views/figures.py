@@ -17,9 +17,10 @@ from matplotlib.colors import LinearSegmentedColormap, PowerNorm
 from matplotlib.figure import Figure
 
 from .curves import short, smooth
-from .picture import BLUE, COLOURS, DASHES, INK, RED, SKY, Picture, legend, scale, styled
+from .picture import ABOVE, BLUE, COLOURS, DASHES, INK, RED, SKY, Picture, legend, scale, styled
 
 # %% ../../nbs/views/05_figures.ipynb #062eb7e2
+_CENTRED: dict[str, Any] = {"ha": "center", "va": "center", "in_layout": False}
 _BLUES = LinearSegmentedColormap.from_list("blues", ["#f3f7fa", SKY, BLUE, "#003a5c"])
 
 
@@ -32,16 +33,7 @@ def _heat_map(figure: Figure, frame: Any, shades: np.ndarray, title: str, gamma:
     for (row, column), value in np.ndenumerate(frame.to_numpy(float)):
         if (value or cell != "{:.0f}") and np.isfinite(value):
             colour = "white" if shades[row, column] ** gamma > 0.5 else "#222222"
-            axes.text(
-                column,
-                row,
-                cell.format(value),
-                ha="center",
-                va="center",
-                fontsize=size - 1,
-                color=colour,
-                in_layout=False,
-            )
+            axes.text(column, row, cell.format(value), color=colour, fontsize=size - 1, **_CENTRED)
     bar = figure.colorbar(image, fraction=0.03, pad=0.02, aspect=40, format=lambda value, _: f"{value:.0%}")
     bar.ax.tick_params(colors=INK, labelsize=8, length=0)
     bar.outline.set_visible(False)  # type: ignore[operator]
@@ -76,9 +68,7 @@ def plot_depth(frame: Any) -> Figure:
     axes.set_ylabel("hops", color=INK, fontsize=9)
     if (trained := frame.attrs.get("trained_hops")) is not None:
         line = axes.axhline((frame.index <= trained).sum() - 0.5, color=RED, lw=2, ls="--")
-        legend(
-            axes, [line], [f"trained on up to {trained} hops"], loc="lower right", bbox_to_anchor=(1, 1), borderpad=0
-        )
+        legend(axes, [line], [f"trained on up to {trained} hops"], **ABOVE)
     return figure
 
 # %% ../../nbs/views/05_figures.ipynb #597fd8e5
@@ -96,7 +86,7 @@ def plot_lr_test(frame: Any, suggestion: float | None = None) -> Figure:
         axes.set_ylim(finite.min() - 0.1 * room, min(finite.max() + 0.1 * room, start + room))
     if suggestion:
         line = axes.axvline(suggestion, color=RED, ls="--", lw=1.4)
-        legend(axes, [line], [f"suggested: {short(suggestion)}"], loc="lower right", bbox_to_anchor=(1, 1), borderpad=0)
+        legend(axes, [line], [f"suggested: {short(suggestion)}"], **ABOVE)
     return figure
 
 
@@ -112,12 +102,6 @@ def plot_losses(losses: Mapping[str, Sequence[float]]) -> Figure:
         low = min(np.nanmin(line.get_ydata(), initial=start) for line in axes.lines)
         if axes.get_ylim()[1] > 2 * start:  # one that diverges leaves the picture
             axes.set_ylim(low - 0.05 * start, 1.5 * start)
-    legend(
-        axes,
-        list(axes.lines),
-        [textwrap.fill(name, 28) for name in losses],
-        loc="upper left",
-        bbox_to_anchor=(1, 1),
-        handlelength=3,
-    )
+    labels = [textwrap.fill(name, 28) for name in losses]
+    legend(axes, list(axes.lines), labels, loc="upper left", bbox_to_anchor=(1, 1), handlelength=3)
     return figure
