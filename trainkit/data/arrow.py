@@ -35,9 +35,9 @@ def _column(values: list) -> pa.Array:
         array = pa.array(values, from_pandas=True)
     except (pa.ArrowException, OverflowError, TypeError):
         return _as_text(values)
-    # Arrow gives nested objects, such as the arguments of tool calls, the keys of all the others.
+    # Arrow gives nested objects, such as the arguments of tool calls, the keys and types of all the others.
     kind = str(array.type)
-    altered = kind.count("struct<") > 1 and array.to_pylist() != values
+    altered = kind.count("struct<") > 1 and repr(array.to_pylist()) != repr(values)
     return _as_text(values) if altered or kind.count("<") > 30 or "struct<>" in kind else array
 
 # %% ../../nbs/data/06_arrow.ipynb #80cca8da
@@ -92,6 +92,9 @@ IN_MEMORY = 2**26  # bytes; a larger dataset is a memory-mapped file
 
 
 def _common(first: pa.DataType, second: pa.DataType) -> pa.DataType:
+    fewer, more = sorted(str(kind).count("struct<") for kind in (first, second))
+    if first != second and fewer and more > 1:  # as in `_column`
+        return pa.string()
     try:
         schemas = [pa.schema({"column": kind}) for kind in (first, second)]
         return pa.unify_schemas(schemas, promote_options="permissive").types[0]

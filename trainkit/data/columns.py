@@ -8,6 +8,7 @@ __all__ = ['each_row', 'cell_text', 'Columns']
 # %% ../../nbs/data/09_columns.ipynb #a3b7b770
 import re
 from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import Any
 
 from datasets import Dataset, Features
@@ -49,6 +50,11 @@ class Columns:
         keys = {re.sub(r"[\s_-]", "", name.lower()) for name in wanted}
         return [name for name in self.free if re.sub(r"[\s_-]", "", name.lower()) in keys]
 
+    def example(self, name: str) -> Any:
+        """The first value in a column that is not empty, if there is one near the top."""
+        cells = (row.get(name) for row in islice(each_row(self.dataset.with_format(None)), 200))
+        return next((cell for cell in cells if cell is not None and cell not in ("", "[]", [])), None)
+
     def take(self, role: str, given: str | None = None, advice: str = "text=") -> str:
         """The column for `role`: the one `given`, or the only one that fits."""
         found = [given] if given and given in self.free else self.like(given or role)
@@ -63,7 +69,7 @@ class Columns:
         self.free.remove(found[0])
         return found[0]
 
-    def convert(self, features: Features, change: Callable[[Row, int], Row | str]) -> Any:
+    def convert(self, features: Features | None, change: Callable[[Row, int], Row | str]) -> Any:
         """Apply `change` to each row and its number. It returns the new row, or the reason to skip it."""
         dataset, notes = self.dataset.with_format(None), self.notes
         if self.free:

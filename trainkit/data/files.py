@@ -21,6 +21,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from .arrow import to_dataset, to_stream, to_tables
+from .conll import conll_rows
 from .json_files import json_rows
 from .names import pick_split, split_of
 from .rows import Notes
@@ -30,6 +31,7 @@ from .text_files import open_text, text_rows
 # %% ../../nbs/data/07_files.ipynb #127f3759
 FORMATS = {".csv": "csv", ".tsv": "csv", ".tab": "csv", ".json": "json", ".jsonl": "json", ".ndjson": "json"}
 FORMATS |= {".parquet": "parquet", ".xlsx": "xlsx", ".xlsm": "xlsx", ".txt": "text", ".text": "text", ".md": "text"}
+FORMATS |= dict.fromkeys([".conll", ".conllu", ".conll03", ".iob", ".iob2", ".bio", ".bioes"], "conll")
 _NOT_DATA = re.compile(r"[._]|~\$|(readme|licen[cs]e|notice|copying|changelog|citation|dataset_infos?)\b", re.I)
 
 
@@ -94,6 +96,8 @@ def _file_tables(path: Path, notes: Notes, split: str | None, options: dict[str,
                 rows = csv_rows(file, notes, options["sep"], options["header"], options["quoted"])
             elif kind == "json":
                 rows = json_rows(file, notes, split, lines=data_suffix(path) != ".json")
+            elif kind == "conll":
+                rows = conll_rows(file, notes)
             else:
                 rows = text_rows(file, options["sample_by"])
             yield from to_tables(rows)
@@ -138,6 +142,7 @@ def _rows(paths: list[Path], split: str | None, options: dict[str, Any]) -> Iter
 def read_files(paths: list[Path], notes: Notes, split: str | None, streaming: bool, options: dict[str, Any]) -> Any:
     """The rows of `paths` as one dataset. `options` are the arguments of `read_data` that say how to parse."""
     paths = [path.absolute() for path in paths]
+    notes.exact = "parquet" not in {options["format"], *(FORMATS.get(data_suffix(path)) for path in paths)}
     if streaming:
         return to_stream(partial(_rows, paths, split, options), notes)
     return to_dataset(_tables(paths, notes, split, options), notes)

@@ -19,7 +19,7 @@ SYNONYMS = {
     "input": ["input", "context"],
     "messages": ["messages", "conversations", "conversation", "chat", "dialogue", "dialog"],
 }
-_KNOWN = frozenset(chain(*SYNONYMS.values(), ["premise", "hypothesis", "sentence1", "sentence2"]))
+_KNOWN = frozenset(chain(*SYNONYMS.values(), ["premise", "hypothesis", "sentence1", "sentence2", "chosen", "rejected"]))
 
 
 def count_known(cells: Iterable) -> int:

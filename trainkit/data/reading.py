@@ -93,7 +93,7 @@ def _from_object(source: Any, split: str | None) -> Any:
             spellings: dict[str, str] = {}
             yield from (tidy_names(table, spellings) for table in to_tables(map(as_row, rows)))
 
-    return to_dataset(tables(), Notes(name))
+    return to_dataset(tables(), Notes(name, exact=name == "the data"))
 
 # %% ../../nbs/data/08_reading.ipynb #27b89665
 def read_data(

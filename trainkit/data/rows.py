@@ -26,6 +26,7 @@ class Notes:
     skipped: dict[str, tuple[int, str]] = field(default_factory=dict)  # by reason: how many, and where the first is
     remarks: list[str] = field(default_factory=list)
     warn: bool = False  # for streams, which skip rows after the report is out
+    exact: bool = False  # whether a None inside a cell was in the source, and is not Arrow's filling for a missing key
 
     def skip(self, reason: str, place: int | str) -> None:
         """Count a skipped row. A number is a line of the file being read."""
