@@ -85,6 +85,10 @@ def finetune(
     tokenizer: Any = None,
     train_on: str = 'answers',
     text: Any = None,
+    metrics: Any = None,
+    metric_rows: int = 256,
+    max_new_tokens: int | None = None,
+    show_answers: int | str = 'auto',
     encoding: str | None = None,
     sep: str | None = None,
     header: int | collections.abc.Sequence[str] | None = None,
@@ -135,12 +139,15 @@ def finetune(
     callbacks: Any = (),
     config: trainkit.core.settings.Config | None = None,
 ) -> trainkit.runs.run.Run:
-    """Fine-tune a causal language model on text, instruction, prompt/completion or chat rows.
+    """Fine-tune a language model on text, instruction, prompt/completion or chat rows.
 
-    `model` is a Hub name, a folder, or an object with `tokenizer`. `data` is whatever `read_data` reads, by default
-    questions about Python's library. `valid` is data, a share to hold out, or 0. `train_on="all"` learns the prompts
-    too. `text` names the column of plain text, or those of the prompt and the answer. The settings are the fields of
-    `Config`.
+    `model` is a Hub name, a folder, an earlier run, or an object with `tokenizer`. `data` is whatever `read_data`
+    reads, by default questions about Python's library. `valid` is data, a share to hold out, or 0. `train_on="all"`
+    learns the prompts too. `text` names the column of plain text, or those of the prompt and the answer.
+
+    `metrics` scores generated answers at each evaluation: "exact_match", "rouge", "chrf", "bleu", or a
+    `function(references, answers)` that returns a dict. They use at most `metric_rows` validation rows, and answers
+    of at most `max_new_tokens`. `show_answers` is how many answers are recorded. The settings are those of `Config`.
     """
 
 def fit(
