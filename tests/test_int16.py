@@ -68,11 +68,11 @@ def test_without_vnni_only_zen_3_gets_it(monkeypatch, cpu, int16):
         ({}, {}, False),
         (VNNI, {"precision": "fp32"}, False),
         (VNNI, {"int16": False}, False),
-        (VNNI | BF16, {"int16": True}, True),
         ({}, {"int16": True}, True),
-        (VNNI | BF16, {}, True),
-        (VNNI, {"fast": False}, False),
-        (VNNI, {"task": "looped"}, False),
+        pytest.param(VNNI | BF16, {"int16": True}, True, marks=pytest.mark.long),
+        pytest.param(VNNI | BF16, {}, True, marks=pytest.mark.long),
+        pytest.param(VNNI, {"fast": False}, False, marks=pytest.mark.long),
+        pytest.param(VNNI, {"task": "looped"}, False, marks=pytest.mark.long),
     ],
 )
 def test_the_dashboard_starts_from_what_was_asked(monkeypatch, flags, settings, ticked):
@@ -82,6 +82,7 @@ def test_the_dashboard_starts_from_what_was_asked(monkeypatch, flags, settings, 
     dashboard.close()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("flags", [{}, VNNI, VNNI | BF16, VNNI | BF16 | AMX], ids=str)
 def test_the_dashboard_starts_from_what_the_call_would_choose(tokenizer, monkeypatch, flags):
     monkeypatch.setattr("torch.cpu.get_capabilities", lambda: flags)
@@ -108,6 +109,7 @@ def test_the_picker_measures_it_where_it_is_offered(monkeypatch, flags, figures)
     picker.close()
 
 
+@pytest.mark.long
 def test_the_product_is_right_with_the_other_width_of_lanes():
     """The kernels are laid out for AVX-512 or for AVX2, and a CPU can run either, if slowly."""
     script = f"""
@@ -181,6 +183,7 @@ def test_resuming_is_exact_and_the_run_generates_and_exports(tokenizer):
     same(type(run.model).from_pretrained(open_run("cut").export("export")), whole.model)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("shard", [False, True])
 def test_two_processes_match_one(tokenizer, shard):
     base = saved(transformer("llama", **WIDE), tokenizer)

@@ -16,6 +16,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from trainkit import estimate, finetune, open_run, preview
 from trainkit.data.prompts import Format
 
+GEMMA3 = {"sliding_window": 5, "head_dim": 8, "layer_types": ["sliding_attention", "full_attention"]}
+GEMMA2 = GEMMA3 | {"attn_implementation": "eager", "attn_logit_softcapping": 0.1, "final_logit_softcapping": 1.0}
+
 
 def plain_batch(tokenizer, rows):
     parts = [
@@ -47,8 +50,12 @@ def plain_batch(tokenizer, rows):
         ("llama", {"tie_word_embeddings": True}, {"activation_checkpointing": True}, True),
         ("qwen2", {}, {}, True),
         ("phi", {}, {}, True),
-        ("mistral", {"sliding_window": 12}, {}, False),
-        ("gemma2", {"attn_implementation": "eager"}, {}, False),
+        ("mistral", {"sliding_window": 5}, {}, True),
+        ("gemma2", GEMMA2, {}, True),
+        ("gemma2", GEMMA2, {"activation_checkpointing": True, "micro_batch_size": 6}, True),
+        ("gemma3_text", GEMMA3, {}, True),
+        ("qwen2", GEMMA3 | {"use_sliding_window": True}, {}, True),
+        ("mixtral", {"num_local_experts": 4}, {}, True),
         ("granite", {"logits_scaling": 4.0}, {}, False),
         ("bloom", {}, {}, False),
     ],

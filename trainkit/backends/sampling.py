@@ -47,11 +47,11 @@ def _keeps_keys_and_values(model: Any) -> bool:
     }
 
 # %% ../../nbs/backends/09_sampling.ipynb #abbf0342
-def _draw(logits: Tensor, temperature: float) -> Tensor:
+def _draw(logits: Tensor, temperature: float, chances: Tensor) -> Tensor:
     if not temperature:
         return logits.argmax(1)
     below = (logits.float() / temperature).softmax(1).cumsum(1)
-    drawn = torch.searchsorted(below, torch.rand_like(below[:, -1:]) * below[:, -1:], right=True)
+    drawn = torch.searchsorted(below, chances.to(below)[:, None] * below[:, -1:], right=True)
     return drawn[:, 0].clamp(max=logits.shape[1] - 1)
 
 
@@ -72,8 +72,12 @@ def sample_answers(
     temperature: float,
     stops: Collection[int],
     share: bool = True,
+    chances: Tensor | None = None,
 ) -> list[list[int]]:
-    """`count` answers to each prompt, prompt after prompt. One that reaches a token in `stops` ends with that token."""
+    """`count` answers to each prompt, prompt after prompt. One that reaches a token in `stops` ends with that token.
+
+    `chances` has a number in [0, 1) for each answer and token. With it, no answer depends on what else is in the batch.
+    """
     inner, width = unwrapped(model), max(map(len, prompts))
     limit = max(getattr(inner.config.get_text_config(), "max_position_embeddings", None) or 0, 0) or 10**9
     if width >= limit or not all(map(len, prompts)):
@@ -83,6 +87,7 @@ def sample_answers(
     ids = torch.tensor([[0] * (width - len(row)) + list(row) for row in read], device=inner.device)
     mask = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in read], device=inner.device)
     answers: list[list[int]] = [[] for _ in room]
+    chances = torch.rand(len(room), max(room)) if chances is None else chances
     # The answers that are still being written, and the row of the batch from which each goes on.
     going = {answer: answer // count if share else answer for answer, left in enumerate(room) if left}
     cache: dict[str, Cache] = {}
@@ -97,7 +102,7 @@ def sample_answers(
                     each.reorder_cache(rows)
             if not first:
                 logits, cache = _next_logits(model, ids, mask, cache)
-            drawn = _draw(logits, temperature)
+            drawn = _draw(logits, temperature, chances[list(going), ids.shape[1] - width])
             ids, mask = torch.cat([ids, drawn[:, None]], 1), torch.cat([mask, torch.ones_like(mask[:, :1])], 1)
             for answer, token in zip(going, drawn.tolist()):
                 answers[answer].append(token)
