@@ -82,7 +82,7 @@ def _packed_stack(stack: Any, layout: Callable, every_token: bool) -> Iterator[N
 
 @contextmanager
 def unpadded_encoder(model: Any, layout: Callable = Layout, every_token: bool = False) -> Iterator[None]:
-    """Make a transformers model skip the padding when it is called with `lengths=`, for the length of a block.
+    """Make a transformers model skip the padding when it is called with `lengths=` beside its usual inputs.
 
     Without `every_token`, a BERT-like model works out only the first hidden state of each row.
     """
