@@ -64,7 +64,7 @@ def test_streams_stay_streams_and_warn_of_skipped_rows():
         (language_rows, [{"prompt": "x", "completion": " "}], "no usable rows.*no completion"),
         (labelled_rows, [{"text": "x", "class": "y", "topic": "z"}], "any of.*label="),
         (labelled_rows, [{"a": "x", "b": "y", "label": "z"}], "no 'text' column.*text="),
-        (labelled_rows, [{"text": "x", "label": [1, 2]}], "several values.*label="),
+        (labelled_rows, [{"text": "x", "label": [1, 2]}], "several values.*multi_label="),
         (labelled_rows, [{"text": "x", "label": "1,500"}], "row 1.*'1,500'.*decimal="),
         (labelled_rows, [{"text": "x", "label": x} for x in ("1.5", "2", "n/a", "3", "4")], "row 3.*'n/a'.*label="),
     ],

@@ -2,7 +2,7 @@
 
 A pair is right if each answer is learned after exactly the prompt that plain transformers gives for it, holds what the
 assistant said and nothing that anyone else did, and ends in the family's stop token, which is listed here.
-Run `pytest -s -m "" tests/test_data_templates.py` to see the counts.
+Run `pytest -s --long tests/test_data_templates.py` to see the counts.
 """
 
 import copy
@@ -30,6 +30,7 @@ STOPS = {  # after an answer, and after a call if that differs
     "inkling": ["<|content_model_end_sampling|>"],
     "laguna": ["</assistant>"],
     "llama3": ["<|eot_id|>"],
+    "olmo3.*_training": ["<|im_end|>"],
     "llava|mistral|olmo3": ["</s>"],
     "muse": ["<|eot|>"],
     "phi3|phi4_mini": ["<|end|>"],

@@ -11,16 +11,16 @@ import json
 import math
 import os
 import shutil
-import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-import datasets
 import numpy as np
 import tokenizers
 import xxhash
 from transformers import PreTrainedTokenizerFast
+
+from .cache import cached
 
 # %% ../../nbs/data/27_corpus.ipynb #309faba4
 END = "<|endoftext|>"
@@ -91,25 +91,20 @@ def tokenised(pieces: Iterable[Piece], key: str, tokenizer: Any, by_character: b
     """The cached token file for a corpus that `key` identifies, and its integer type."""
     dtype = "<u2" if len(tokenizer) <= 2**16 else "<u4"
     name = xxhash.xxh3_128_hexdigest(f"{key}{tokenizer.eos_token_id}{tokenizer.backend_tokenizer.to_str()}".encode())
-    path = Path(datasets.config.HF_DATASETS_CACHE, "trainkit", f"{name}.tokens")
     encode: Callable = lambda texts: tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]  # noqa: E731
     if by_character:  # a table is a hundred times faster than the general machinery
         table, vocabulary = np.zeros(0x110000, dtype), {c: id for c, id in tokenizer.get_vocab().items() if len(c) == 1}
         table[list(map(ord, vocabulary))] = list(vocabulary.values())
         encode = lambda texts: [table[_code_points(text)] for text in texts]  # noqa: E731
 
-    if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
+    def write(path: Path) -> None:
         end = np.array([tokenizer.eos_token_id], dtype).tobytes()
-        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:  # the file appears only once it is whole
-            with (partial := Path(scratch, path.name)).open("wb") as file:
-                for group in _groups(pieces):
-                    for ids, (_, ends) in zip(encode([text for text, _ in group]), group):
-                        file.write(np.asarray(ids, dtype).tobytes() + end * ends)
-                file.flush()
-                os.fsync(file.fileno())
-            os.replace(partial, path)
-    return path, dtype
+        with path.open("wb") as file:
+            for group in _groups(pieces):
+                for ids, (_, ends) in zip(encode([text for text, _ in group]), group):
+                    file.write(np.asarray(ids, dtype).tobytes() + end * ends)
+
+    return cached(f"{name}.tokens", write), dtype
 
 # %% ../../nbs/data/27_corpus.ipynb #32a9e45b
 class Windows:

@@ -17,10 +17,11 @@ from datasets import IterableDataset
 from jinja2 import TemplateError
 
 from . import samples
-from .arrow import to_dataset, to_tables
-from .columns import each_row
+from .arrow import each_row, to_dataset, to_tables
+from .chats import as_chat
 from .language_rows import language_rows
 from .prompts import Encoded, Format
+from .reading import join, lists_sources
 from .rows import Notes, Row
 from .sources import read_source
 from .tokens import IGNORE, TokenRows
@@ -33,6 +34,9 @@ def read_examples(
 
     With `answers=False` the rows need no answer, and none is skipped.
     """
+    if lists_sources(data) and len(data) > 1:  # each source may have its own columns, and even its own form
+        parts = [read_examples(each, text, most, reading, answers) for each in data]
+        return language_rows(join(_in_one_form(parts)), answers=answers)
     source = read_source(samples.instructions() if data is None else data, reading)
     if not answers and source.column_names in (
         ["text"],
@@ -46,6 +50,14 @@ def read_examples(
         fetched = to_dataset(to_tables(itertools.islice(rows, most)), replace(Notes.of(rows), warn=False, exact=True))
         return language_rows(fetched, answers=answers)
     return rows
+
+
+def _in_one_form(parts: list) -> list:
+    if len({tuple(part.column_names) for part in parts}) == 1 and "messages" not in parts[0].column_names:
+        return parts
+    if plain := [Notes.of(part).source for part in parts if form_of(part) == "text"]:
+        raise ValueError(f"{plain[0]} holds plain text, and other sources hold answers. Train on one kind at a time.")
+    return [to_dataset(to_tables(map(as_chat, each_row(part))), replace(Notes.of(part), exact=True)) for part in parts]
 
 
 def form_of(rows: Any) -> str:

@@ -61,7 +61,7 @@ def choose_files(paths: Iterable[Path], split: str | None, notes: Notes, format:
     elif not split and "train" in groups and 2 * len(groups.get(None, [])) > sum(map(len, groups.values())):
         raise ValueError(
             f"{groups['train'][0].name} is named as the training split, but most files have no split in their name. "
-            "Pass split='train' to leave them out, or a list of Path objects to choose the files yourself."
+            "Pass split='train' to leave them out, or a list of the files that you want."
         )
     else:
         named = {"train": groups[None]} if None in groups else {}

@@ -52,6 +52,7 @@ def records(document: Any, split: str | None = None) -> Iterable[Any]:
 
 # %% ../../nbs/data/05_json_files.ipynb #1f130c6b
 _DECODER, _NOT_SPACE = json.JSONDecoder(), re.compile(r"[^\s\ufeff]")
+_FENCE = re.compile(r"^[ \t]*(```+|~~~+)[\w -]*$", re.MULTILINE)
 
 
 def _values(text: str, line: int = 1) -> Iterator[Any]:
@@ -70,7 +71,8 @@ def _values(text: str, line: int = 1) -> Iterator[Any]:
 
 def json_rows(file: IO[str], notes: Notes, split: str | None = None, lines: bool = False) -> Iterator[Row]:
     """Rows from JSON or JSON Lines. `lines` says which the file's name promises."""
-    filled = (line for line in iter(lambda: file.readline(MAX_ROW), "") if not line.isspace())
+    top = iter(lambda: file.readline(MAX_ROW), "")
+    filled = (line for line in top if not line.isspace() and not _FENCE.match(line))
     line, more = next(filled, ""), next(filled, "")
     file.seek(0)
     first = line.strip()
@@ -80,7 +82,13 @@ def json_rows(file: IO[str], notes: Notes, split: str | None = None, lines: bool
         for number, line in enumerate(checked_lines(file), 1):
             if line.isspace():
                 notes.skip("empty", number)
-            yield from map(as_row, _values(line, number))
+            elif _FENCE.match(line):
+                notes.skip("a Markdown fence", number)
+            else:
+                yield from map(as_row, _values(line, number))
     else:
-        values = list(_values(file.read()))
+        text = file.read()
+        for fence in _FENCE.finditer(text) if "```" in text or "~~~" in text else ():
+            notes.skip("a Markdown fence", text.count("\n", 0, fence.start()) + 1)
+        values = list(_values(_FENCE.sub("", text) if "a Markdown fence" in notes.skipped else text))
         yield from map(as_row, records(values[0] if len(values) == 1 else values, split))

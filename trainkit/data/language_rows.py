@@ -109,7 +109,7 @@ def _chat_rows(columns: Columns, form: dict[str, str], answers: bool) -> Any:
         new |= {key: chat.get(key) for key in kept}
         return {key: json.dumps(cell, ensure_ascii=False, default=str) for key, cell in new.items()} if stored else new
 
-    rows = columns.convert(None, _only_desirable(columns, change) if answers else change)
+    rows = columns.convert(None, _only_desirable(columns, change) if answers else change, errors=not answers)
     return rows.with_transform(_from_json) if stored and rows.features["messages"] == Value("string") else rows
 
 # %% ../../nbs/data/12_language_rows.ipynb #6913ba7d
@@ -150,4 +150,6 @@ def language_rows(dataset: Any, *, text: str | Sequence[str] | None = None, answ
         return f"no {asking[0]}" if answers and asking and not any(new[role].strip() for role in asking) else new
 
     features = Features({role: Value("string") for role in form})
-    return columns.convert(features, _only_desirable(columns, change) if answers and asking else change)
+    return columns.convert(
+        features, _only_desirable(columns, change) if answers and asking else change, errors=not answers
+    )

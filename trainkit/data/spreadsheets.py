@@ -37,6 +37,71 @@ def _header_index(rows: list[list[str]]) -> int:
     filled = [i for i, cells in enumerate(rows[:20]) if sum(bool(cell.strip()) for cell in cells) > 1]
     return (surest or widest or filled or [0])[0]
 
+# %% ../../nbs/data/04_spreadsheets.ipynb #11e544ac
+_SUMS = "totals?|sum|average|mean|count|summe|gesamt|gesamtergebnis|totaal|totale|somme|suma|итого|合計|合计"
+_TOTAL = re.compile(
+    rf"((?:grand|sub)[ -]?)?({_SUMS})( rows| general)?[\s:(]*(n ?= ?)?([\d.,]*)( \w+)?\)?", re.IGNORECASE
+)
+_FIGURE = re.compile(r"[-+$€£]?\s*\d[\d.,\s]*[%$€£]?|=\w+\(.*\)")
+_UNITS = (
+    "string|str|text|free text|int|integer|float|number|numeric|category|categorical|bool|boolean|date|stars|points"
+)
+_UNIT = re.compile(
+    rf"[\[(].{{1,25}}[\])]|{_UNITS}|[kmcµ]?[gmsl]|min|h|°[CF]|[%$€£-]|EUR|USD|\d+ ?(-|–|to) ?\d+", re.IGNORECASE
+)
+
+
+def _filled(cells: list[str]) -> list[str]:
+    return [cell.strip() for cell in cells if cell.strip()]
+
+
+def _is_units(cells: list[str], below: list[list[str]]) -> bool:
+    """Whether a row holds only units or types, and the rows below it are not like that."""
+
+    def units(cells: list[str]) -> bool:
+        return all(map(_UNIT.fullmatch, _filled(cells)))
+
+    unique = any(not any(cell in row for row in below) for cell in _filled(cells)[-1:])
+    return len(cells) > 1 and len(below) > 1 and units(cells) and unique and not any(map(units, below))
+
+
+def _is_total(cells: list[str], above: list[list[str]]) -> bool | None:
+    """Whether a row sums up the others, if it is the last. None if it looks so, but its figures are ordinary values."""
+    first, *others = _filled(cells)
+    if len(first) > 40 or not (match := _TOTAL.fullmatch(first)) or (match[6] and not match[5]):
+        return False
+    if not all(_FIGURE.fullmatch(cell) or _TOTAL.fullmatch(cell) for cell in others):
+        return False
+    usual = [
+        sum(row[index : index + 1] == [cell] for row in above if row is not cells) > 0
+        for index, cell in enumerate(cells)
+        if cell.strip() and cell.strip() != first
+    ]
+    return None if (all(usual) if usual else len(cells) == 1 and not match[5]) else True
+
+
+def _data_only(grid: _Grid, top: list[list[str]], notes: Notes) -> Iterator[tuple[int, list[str]]]:
+    """The rows of a table's body without units, totals and the end of a Markdown fence."""
+    totals: list[tuple[int, list[str], bool | None]] = []  # they wait until we know whether more rows follow
+    for number, (line, cells) in enumerate(chain(grid, [(0, [])])):
+        if cells and not number and _is_units(cells, top[1:]):
+            notes.skip("units below the header", line)
+        elif cells and cells[0] == "```" and _width(cells) == 1:
+            notes.skip("a Markdown fence", line)
+        elif cells and (sure := _is_total(cells, top)) is not False:
+            totals.append((line, cells, sure))
+        else:
+            for place, total, sure in totals:
+                if sure and (not cells or "total" in _filled(total)[0].lower()):
+                    notes.skip("a total", place)
+                    continue
+                if sum("may be a total" in remark for remark in notes.remarks) < 3:
+                    notes.remark(f"line {place}, {_filled(total)}, may be a total, and is used as a row")
+                yield place, total
+            totals.clear()
+            if cells:
+                yield line, cells
+
 # %% ../../nbs/data/04_spreadsheets.ipynb #9c2c5c66
 def _table_rows(grid: _Grid, notes: Notes, header: int | Sequence[str] | None) -> Iterator[Row]:
     """The rows below the header, each as a dict of strings."""
@@ -67,7 +132,7 @@ def _table_rows(grid: _Grid, notes: Notes, header: int | Sequence[str] | None) -
         if re.fullmatch(r"(Unnamed: 0(\.\d+)?)?", names[index]) and len(kept) > 1 and all(numbered):
             notes.remark("an unnamed index column was left out")
             del kept[name]
-    for line, cells in chain(body, rows):
+    for line, cells in _data_only(chain(body, rows), [cells for _, cells in body], notes):
         if len(cells) > len(names) and _width(cells) > len(names):
             raise ValueError(
                 f"line {line} has {_width(cells)} cells but the header {names} has {len(names)}. "

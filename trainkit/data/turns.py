@@ -14,7 +14,7 @@ from os.path import commonprefix
 from typing import Any
 
 from .rows import Row
-from .templates import CALLS, DEFINITIONS, TEMPLATE, Template, thought_and_answer, uses_tools
+from .templates import CALLS, DEFINITIONS, SYSTEM, TEMPLATE, Template, thought_and_answer, uses_tools
 
 # %% ../../nbs/data/22_turns.ipynb #4147de05
 def _has(text: str, part: str) -> bool:
@@ -70,7 +70,7 @@ def _with_thought(prompt: str, answer: str, thought: str) -> str:
     """An answer with the reasoning that the template left out, which closes a thought that the prompt has opened."""
     lost = thought.strip() if thought and not _has(answer, thought) else ""
     if opened := _OPEN_THOUGHT.search(prompt[-40:]):
-        close = f"</{opened[1]}>"
+        close, answer = f"</{opened[1]}>", answer.removeprefix(f"<{opened[1]}>")
         return lost + answer if close in answer else lost + "\n" * bool(lost) + f"{close}\n\n{answer.lstrip()}"
     if thought and prompt.rstrip().endswith("</think>"):
         raise ValueError(
@@ -165,6 +165,10 @@ def remarks_on(turns: Turns, passages: list[Passage], everything: bool) -> Count
     if uses_tools(turns.chat) and template.supplied(DEFINITIONS):
         what = "tools" if template.supplied(CALLS) else "the definitions of tools"
         found[f"chats with {what} in trainkit's form, as the chat template cannot write them {exported}"] = 1
+    if messages[0]["role"] in ("system", "developer") and template.supplied(SYSTEM):
+        found[
+            f"chats with the system message in the first question, as the template has no place for it {exported}"
+        ] = 1
     found["chats cut into several rows, as the template rewrites earlier turns"] = len(passages) > 1
     found["chats with reasoning that need enable_thinking=True at inference"] = "thinking" in turns.variables
     for index, message in enumerate(messages):
