@@ -3,7 +3,7 @@ BIN := .venv/bin
 EXTRAS := wandb,tensorboard,sweep,metrics,gguf
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: setup demo lab test test-long check export bench docs
+.PHONY: setup demo lab test test-long test-oldest test-oldest-quick gpu-check check export bench docs
 
 setup: .venv/installed
 
@@ -35,12 +35,40 @@ check: setup
 	  && (cd $$scratch && $(abspath $(BIN))/nbdev-export) && diff -r -x __pycache__ trainkit $$scratch/trainkit
 
 # Two single-threaded workers get through tiny models faster than one worker with two threads.
-test: check
+test: check test-oldest-quick
 	OMP_NUM_THREADS=1 $(BIN)/nbdev_test --n-workers 2
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 $(PYTEST)
 
 test-long: setup
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --long -m long $(PYTEST)
+
+test-oldest: .oldest/all/installed
+	OMP_NUM_THREADS=1 .oldest/all/bin/pytest -n 2 $(PYTEST)
+
+# Colab's versions come first. Installing trainkit over them may then add packages, and must change none.
+.oldest/all/installed: settings.ini constraints-oldest.txt
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/pip install --quiet -r constraints-oldest.txt
+	$(@D)/bin/pip freeze > $(@D)/before
+	$(@D)/bin/pip install --quiet -e .
+	! $(@D)/bin/pip freeze | diff $(@D)/before - | grep '^<'
+	$(@D)/bin/pip install --quiet --use-pep517 -c constraints-oldest.txt -e ".[$(EXTRAS),lab,dev]"
+	$(@D)/bin/pip install --quiet --no-deps -c constraints.txt trl  # the tests' reference, which wants a newer datasets
+	touch $@
+
+test-oldest-quick: .oldest/quick/installed
+	OMP_NUM_THREADS=1 .oldest/quick/bin/python -m pytest tests/test_oldest.py --oldest
+
+# The same versions over those of .venv, apart from torch, which would be a download of gigabytes.
+.oldest/quick/installed: .venv/installed constraints-oldest.txt
+	$(BIN)/python -m venv --clear --without-pip $(@D)
+	echo $(CURDIR)/.venv/lib/*/site-packages > $$(echo $(@D)/lib/*/site-packages)/newest.pth
+	$(@D)/bin/python -m pip install --quiet --no-compile --no-warn-conflicts $$(grep -Ev '^(#|torch)' constraints-oldest.txt)
+	touch $@
+
+# It installs nothing, so that it runs without a network: in .venv if there is one, and otherwise in your own Python.
+gpu-check:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m tools.gpu_check $(ARGS)
 
 bench: setup
 	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[bench]"

@@ -11,12 +11,13 @@ os.environ["WANDB_ERROR_REPORTING"] = "false"
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="also run the checks that need CUDA")
+    parser.addoption("--oldest", action="store_true", help="the installed versions are those of Colab")
     parser.addoption("--long", action="store_true", help="also run the tests that are too slow for CI")
 
 
 def pytest_collection_modifyitems(config, items):
     for item in items:
-        for name in ("gpu", "long"):
+        for name in ("gpu", "long", "oldest"):
             if item.get_closest_marker(name) and not config.getoption(f"--{name}"):
                 item.add_marker(pytest.mark.skip(reason=f"needs --{name}"))
 

@@ -81,3 +81,11 @@ for view in (aten.as_strided, aten.view, aten._reshape_alias, aten.unfold):  # t
     on_any = lambda *given, view=view: view.default.redispatch(torch.DispatchKeySet(torch.DispatchKey.CPU), *given)  # noqa: E731
     kernels.impl(view.default, on_any, "PrivateUse1")
 torch.__future__.set_swap_module_params_on_conversion(True)  # `module.to` keeps its parameters, as it does on a GPU
+
+
+def deep_copy(tensor, memo, usual=torch.Tensor.__deepcopy__):
+    """torch would clone the storage, with an allocator that this device does not have."""
+    return memo.setdefault(id(tensor), tensor.clone()) if tensor.device.type == NAME else usual(tensor, memo)
+
+
+torch.Tensor.__deepcopy__ = deep_copy

@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from .views.hardware_picker import HardwarePicker as HardwarePicker
     from .views.optimizer_picker import OptimizerPicker as OptimizerPicker
     from .views.overlay import compare as compare
+    from .core.logbook import log as log
 
 _PACKAGES = ("optim", "core", "runs", "data", "backends", "recipes", "experiments", "views")
 _MODULES = {
@@ -78,6 +79,7 @@ _MODULES = {
     "HardwarePicker": "views.hardware_picker",
     "OptimizerPicker": "views.optimizer_picker",
     "compare": "views.overlay",
+    "log": "core.logbook",
 }
 __all__ = sorted(_MODULES)
 
@@ -98,8 +100,10 @@ VIEWS |= {
     "depth": "trainkit.views.figures:plot_depth",
     "lr_test": "trainkit.views.figures:plot_lr_test",
     "losses": "trainkit.views.figures:plot_losses",
+    "sweep": "trainkit.views.figures:plot_sweep",
 }
 BACKENDS |= dict.fromkeys(("cuda", "xpu", "mps", "cpu"), "trainkit.backends.packed:PACKED")
+BACKENDS["cuda"] = "trainkit.backends.cuda:CUDA"
 with suppress(ModuleNotFoundError):  # without that folder, a CPU is a device like any other
     if find_spec("trainkit.backends.cpu.backend"):
         BACKENDS["cpu"] = "trainkit.backends.cpu.backend:CPU"

@@ -51,7 +51,7 @@ MOVED = {
     "live": "views.live views.markup",
     "loop": "core.loop core.defaults core.weights core.memory backends.cpu.arithmetic",
     "looped": "recipes.looped",
-    "models": "recipes.models core.modules",
+    "models": "recipes.models recipes.adapters recipes.exporting core.modules",
     "modules": "core.modules backends.cpu.arithmetic",
     "optim_table": "optim.table",
     "packing": "backends.packing backends.encoders backends.cpu.attention",

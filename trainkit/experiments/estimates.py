@@ -29,6 +29,11 @@ from ..optim.factory import state_bytes
 PARTS = ("weights", "gradients", "optimizer", "activations", "overhead")
 
 
+def _size(count: int) -> str:
+    power = min(max(int(count).bit_length() - 1, 10) // 10, 3)
+    return f"{count / 1024**power:.2f} {' KMG'[power]}iB"
+
+
 @dataclass(frozen=True)
 class Estimate:
     """Peak memory in bytes by part, and the time of the run. `overhead` is the process without the model."""
@@ -54,11 +59,13 @@ class Estimate:
         return self.total <= self.available
 
     def __repr__(self) -> str:
-        lines = [f"{part:12}{getattr(self, part) / 2**30:7.2f} GiB" for part in (*PARTS, "total")]
+        lines = [f"{part:12}{_size(getattr(self, part)):>11}" for part in (*PARTS, "total")]
         lines[-1] += (
             f" of {self.available / 2**30:.1f} GiB: it {'fits' if self.fits else 'does not fit'}. {self.advice}"
         )
-        time = [f"{self.steps:,} steps in about {self.seconds / 60:.1f} minutes"] if self.steps and self.seconds else []
+        seconds = self.seconds or 0
+        took = f"{seconds / 60:.1f} minutes" if seconds >= 60 else f"{math.ceil(seconds)} s"
+        time = [f"{self.steps:,} steps in about {took}"] if self.steps and seconds else []
         return "\n".join(lines + time).strip()
 
 
@@ -132,7 +139,7 @@ def estimate(
             return _advise(Estimate(size, *trained, 0, held, available), 0, 1, adaptable)
     task = trial_task(job)
     loaded = used_memory(device.name)
-    with trial(task, replace(job, optimizer=None, config=replace(config, optimizer=name))) as training:
+    with trial(task, replace(job, optimizer=None, config=replace(config, optimizer=name)), start=False) as training:
         weights = sum(t.nbytes for t in [*task.model.parameters(), *task.model.buffers()])
         own = model.model if isinstance(model, Task) else model
         if isinstance(own, nn.Module) and next(own.parameters()).device == torch.device(device.name):
