@@ -12,13 +12,12 @@ from collections.abc import Callable, Sequence
 from functools import cache, cached_property
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
-from .layout import Layout, token_paths
+from .layout import Layout
 from .packed import Packed
 from .packing import check_close
 
@@ -53,16 +52,12 @@ class VarlenLayout(Layout):
         tensors = [torch.tensor(each, dtype=torch.int32, device=self.device) for each in starts]
         return *tensors, max(self.lengths), self.longest
 
-    @cached_property
-    def _keys(self) -> Tensor:
-        return torch.from_numpy(np.concatenate(token_paths(self.lengths, self.shared))).to(self.device)
-
     def attend_by(
         self, kernel: Callable, parts: Sequence[Tensor], causal: bool, scale: float | None, p: float, window: int | None
     ) -> Tensor:
         """Attention by this kernel, with the inputs put in the form that it needs."""
         (query, *others), (_, heads, size) = parts, parts[0].shape
-        others = [x.index_select(0, self._keys) if self.shared else x for x in others]
+        others = list(map(self.along_paths, others))
         others = [x.repeat_interleave(heads // x.shape[1], 1) if x.shape[1] < heads else x for x in others]
         parts = [F.pad(x, (0, -size % 8)) if size % 8 else x.contiguous() for x in (query, *others)]
         return kernel(parts, self._bounds, causal, size**-0.5 if scale is None else scale, p, window)[..., :size]

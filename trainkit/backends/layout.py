@@ -8,6 +8,7 @@ __all__ = ['attend_padded', 'token_paths', 'Block', 'Layout']
 # %% ../../nbs/backends/01_layout.ipynb #0bbb9bf7
 import itertools
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -91,6 +92,14 @@ class Layout:
     def felt(self, window: int | None) -> int | None:
         """The window, or None if it hides nothing in these rows."""
         return window if window and window < self.longest else None
+
+    @cached_property
+    def _paths(self) -> Tensor:
+        return torch.from_numpy(np.concatenate(token_paths(self.lengths, self.shared))).to(self.device)
+
+    def along_paths(self, x: Tensor) -> Tensor:
+        """Keys or values with each row whole, so with a copy of its prefix. This is what a backend's kernel takes."""
+        return x.index_select(0, self._paths) if self.shared else x
 
     def _plan(self, causal: bool, window: int | None, dtype: torch.dtype) -> tuple:
         """The blocks and their masks, the places of all queries and keys, and where each token's output will be."""

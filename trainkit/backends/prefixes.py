@@ -31,7 +31,7 @@ def common_starts(rows: Sequence[ArrayLike]) -> tuple[list[int], list[int]]:
 
 # %% ../../nbs/backends/03_prefixes.ipynb #4f926eae
 Sharing = bool | Literal["auto"]
-LEAST_SAVING = 0.2  # of the tokens
+LEAST_SAVING = 0.1  # of the tokens
 
 
 def worth_sharing(rows: Sequence[ArrayLike], share: Sharing) -> bool:

@@ -119,6 +119,7 @@ def _attend(
     task: int,
     thread: int,
     starts: int,
+    key_starts: int,
     size: int,
     causal: bool,
     scale: float,
@@ -137,32 +138,35 @@ def _attend(
 ) -> None:
     row, head = divmod(task, query.width // size)
     start, length = integers(starts)[row], integers(starts)[row + 1] - integers(starts)[row]
+    key_start, whole = integers(key_starts)[row], integers(key_starts)[row + 1] - integers(key_starts)[row]
+    before = whole - length  # the keys of a shared prefix, which have no queries in this row
     own, shared, backward = head * size, head // (query.width // key.width) * size, d_query.width > 0
     seed += task * 0x2545F4914F6CDD1D  # each head of each row has noise of its own
 
-    keys, free = _take(part(room, thread, 0, 0).address, length, size)
-    values, free = _take(free, length, size)
-    d_keys, free = _take(free, length, size)
-    d_values, free = _take(free, length, size)
-    shares, free = _take(free, length, LANES)
-    d_shares, free = _take(free, length, LANES)
+    keys, free = _take(part(room, thread, 0, 0).address, whole, size)
+    values, free = _take(free, whole, size)
+    d_keys, free = _take(free, whole, size)
+    d_values, free = _take(free, whole, size)
+    shares, free = _take(free, whole, LANES)
+    d_shares, free = _take(free, whole, LANES)
     block, free = _take(free, LANES, size)
     above, free = _take(free, LANES, size)
     flipped, free = _take(free, block.width, LANES)
-    _copy(keys, part(key, start, shared, size), length)
-    _turn(keys, length, start, cos, sin, 1)
-    _copy(values, part(value, start, shared, size), length)
-    _copy(d_keys, Matrix(0, 0, 0, 4), length * backward)
-    _copy(d_values, Matrix(0, 0, 0, 4), length * backward)
+    _copy(keys, part(key, key_start, shared, size), whole)
+    _turn(keys, whole, key_start, cos, sin, 1)
+    _copy(values, part(value, key_start, shared, size), whole)
+    _copy(d_keys, Matrix(0, 0, 0, 4), whole * backward)
+    _copy(d_values, Matrix(0, 0, 0, 4), whole * backward)
 
     for first in range(0, length, LANES):
         count, here = min(LANES, length - first), start + first
-        seen = first + count if causal else length
+        # `_multiply` adds to four keys' gradients at a time, so up to three more keys are seen and masked.
+        seen = min((before + first + count + 3) // 4 * 4, whole) if causal else whole
         _copy(block, part(query, here, own, size), count)
         _turn(block, count, here, cos, sin, 1)
         _transpose(flipped, block, count)
         _multiply(shares, keys, False, flipped, seen, size, False)
-        _softmax(floats(shares.address), seen, first, causal, scale)
+        _softmax(floats(shares.address), seen, before + first, causal, scale)
         if backward:  # `out` is then the output's gradient
             _copy(above, part(out, here, own, size), count)
             _transpose(flipped, above, count)
@@ -180,16 +184,18 @@ def _attend(
         _copy(part(d_query if backward else out, here, own, size), block, count)
 
     if backward:
-        _turn(d_keys, length, start, cos, sin, -1)
-        _copy(part(d_key, start, own, size), d_keys, length)
-        _copy(part(d_value, start, own, size), d_values, length)
+        _turn(d_keys, whole, key_start, cos, sin, -1)
+        _copy(part(d_key, key_start, own, size), d_keys, whole)
+        _copy(part(d_value, key_start, own, size), d_values, whole)
 
 # %% ../../../nbs/backends/cpu/06_attention.ipynb #706ed30d
-def _launch(lengths: Sequence[int], size: int, options: tuple, *matrices: Any) -> None:
-    starts, step = torch.tensor([0, *itertools.accumulate(lengths)], device="cpu"), -(-size // LANES) * LANES
-    room = (max(lengths) + 3) * (4 * step + 2 * LANES) + 3 * (LANES + 3) * (step + 3)  # for all that `_attend` takes
+def _launch(lengths: Sequence[int], whole: Sequence[int], size: int, options: tuple, *matrices: Any) -> None:
+    starts = [torch.tensor([0, *itertools.accumulate(each)], device="cpu") for each in (lengths, whole)]
+    step = -(-size // LANES) * LANES
+    room = (max(whole) + 3) * (4 * step + 2 * LANES) + 3 * (LANES + 3) * (step + 3)  # for all that `_attend` takes
     rooms = torch.empty(torch.get_num_threads(), -(-room // LANES) * LANES, dtype=torch.float32, device="cpu")
-    _attend(len(lengths) * matrices[2].shape[1] // size, starts.data_ptr(), size, *options, rooms, *matrices)
+    tasks = len(lengths) * matrices[2].shape[1] // size
+    _attend(tasks, starts[0].data_ptr(), starts[1].data_ptr(), size, *options, rooms, *matrices)
 
 
 def three(parts: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -213,7 +219,7 @@ class _Attention(torch.autograd.Function):
         _launch(*ctx.how, cos, sin, *three(parts), above.contiguous(), *three(gradients))
         for index, each in enumerate(parts):
             if each.shape != gradients[index].shape:  # heads that share a key each have a gradient for it
-                heads = gradients[index].view(len(each), each.shape[1] // ctx.how[1], -1, ctx.how[1])
+                heads = gradients[index].view(len(each), each.shape[1] // ctx.how[2], -1, ctx.how[2])
                 gradients[index] = heads.sum(2).flatten(1)
         return None, None, None, *gradients
 
@@ -227,17 +233,20 @@ def attention(
     scale: float | None = None,
     p: float = 0.0,
     turns: Any = (None, None),
+    whole: Sequence[int] | None = None,
 ) -> Tensor:
     """Attention within rows that lie end to end, as a matrix of (tokens, heads x size).
 
     `parts` is the query, key and value as such matrices, or one that holds them side by side. `turns` is the cosine and
-    sine of a rotary embedding, each of (tokens, size / 2).
+    sine of a rotary embedding, each of (tokens, size / 2). `whole` is how many keys each row has, if more than queries.
     """
-    tokens = sum(lengths)
-    if any(each.shape[0] != tokens for each in (*parts, *turns) if each is not None):  # the kernel trusts its rows
+    tokens, whole = sum(lengths), whole or lengths
+    rows = [(parts[0], tokens), *((each, sum(whole)) for each in parts[-2:])]
+    rows += [(each, count) for each in turns if each is not None for count in (tokens, sum(whole))]
+    if any(len(each) != count for each, count in rows):  # the kernel trusts its rows
         raise ValueError(f"The rows' lengths add up to {tokens}, which is not the number of tokens.")
     options = causal, size**-0.5 if scale is None else scale, p, draw_seed(p)
-    return _Attention.apply((lengths, size, options), *turns, *parts)
+    return _Attention.apply((lengths, whole, size, options), *turns, *parts)
 
 # %% ../../../nbs/backends/cpu/06_attention.ipynb #b9309f01
 LONGEST_BF16 = 512  # our kernel multiplies in fp32, so longer rows in bf16 are left to torch where it has a kernel
@@ -249,7 +258,7 @@ class KernelLayout(Layout):
     def suits_kernel(self, value: Tensor, p: float, window: int | None = None) -> bool:
         """Whether our kernel is the way to attend to such values, with dropout `p`."""
         long = value.dtype == torch.bfloat16 and self.longest > LONGEST_BF16 and self.even and not p
-        return readable(value) and p < 1 and not (long or self.shared or self.felt(window))
+        return readable(value) and p < 1 and not (long or self.felt(window))
 
     def attend(
         self,
@@ -263,5 +272,6 @@ class KernelLayout(Layout):
         query, key, value = parts
         if cap or not (self.suits_kernel(value, p, window) and key.shape == value.shape):
             return super().attend(parts, causal, scale, p, window, cap)
-        flat = [each.flatten(1).contiguous() for each in parts]
-        return attention(flat, self.lengths, query.shape[-1], causal=causal, scale=scale, p=p).view(query.shape)
+        flat = [each.flatten(1).contiguous() for each in (query, self.along_paths(key), self.along_paths(value))]
+        output = attention(flat, self.lengths, query.shape[-1], causal=causal, scale=scale, p=p, whole=self.whole)
+        return output.view(query.shape)

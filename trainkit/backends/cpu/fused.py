@@ -36,7 +36,7 @@ def _attend(
     attn: Any, parts: list[Tensor], size: int, p: float, layout: KernelLayout, turns: Any = None, window: Any = None
 ) -> Tensor:
     p *= attn.training
-    if layout.suits_kernel(parts[-1], p, window):
+    if not layout.shared and layout.suits_kernel(parts[-1], p, window):
         halves = [each[0, :, : size // 2] for each in turns] if turns else (None, None)
         return attention(parts, layout.lengths, size, causal=attn.is_causal, scale=attn.scaling, p=p, turns=halves)
     parts = [x.unflatten(1, (-1, size)) for x in three(parts)]
