@@ -120,8 +120,9 @@ BROKEN = {
     "quote.tsv": ('text\tlabel\n"open\ta\nclose"\tb\n', "line 2.*quoted="),
     "either.csv": ("a,b;c\n1,2;3\n", "could be ',' or ';'.*sep="),
     "twice.csv": ("text,text\na,b\n", "'text' twice"),
-    "russian.csv": ("text\nпривет мир\n".encode("cp1251"), "line 2 .*encoding="),
-    "mixed.csv": ("text\ncafé\n".encode() + "thé\n".encode("cp1252"), "line 3 .*encoding="),
+    "japanese.csv": ("text\nこんにちは、世界。\n".encode("shift_jis"), "encoding="),
+    "mixed.csv": (("text\n" + "café" * 2**18).encode() + "\nthé\n".encode("cp1252"), "nth.*encoding="),
+    "wide-without-mark.txt": ("“A line of quoted text”".encode("utf-16-le"), "encoding="),
     "cut.jsonl": ('{"text": "a"}\n\n{"text": "b\n', "line 3 is not valid JSON"),
     "comma.json": ('[\n{"text": "a"}\n{"text": "b"}]', "line 3 is not valid JSON"),
     "surrogate.jsonl": ('{"text": "a"}\n{"text": "\\ud83d"}\n', "row 2 .*surrogate"),
@@ -141,6 +142,13 @@ def test_errors_name_the_file_and_the_cause(tmp_path, name):
     content, message = BROKEN[name]
     with pytest.raises(ValueError, match=f"^{name}.*{message}"):
         read_data(save(tmp_path, name, content))
+
+
+@pytest.mark.parametrize(("text", "encoding", "word"), [("a café", "cp1252", "café"), ("мир", "cp1251", "ìèð")])
+def test_windows_1252_is_announced_with_a_word(tmp_path, text, encoding, word):
+    with pytest.warns(UserWarning, match=f"'{word}' looks wrong, pass encoding="):
+        rows = read_data(save(tmp_path, "a.txt", ("plain" * 2**18 + f"\n{text}").encode(encoding)))
+    assert rows[1]["text"].endswith(word) and word in report(rows)
 
 
 @pytest.mark.parametrize(("name", "form"), [("a.csv", "text\n{}\n"), ("a.jsonl", '{{"text": "{}"}}'), ("a.txt", "{}")])

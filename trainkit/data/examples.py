@@ -23,7 +23,7 @@ from .language_rows import language_rows
 from .prompts import Encoded, Format
 from .reading import join, lists_sources
 from .rows import Notes, Row
-from .sources import read_source
+from .sources import fetched, read_source
 from .tokens import IGNORE, TokenRows
 
 # %% ../../nbs/data/25_examples.ipynb #f97dc371
@@ -44,12 +44,7 @@ def read_examples(
     ):  # a plain list, whatever training's columns were
         text = None
     rows = language_rows(source, text=text, answers=answers)
-    if isinstance(rows, IterableDataset):
-        if not most:
-            raise ValueError("A stream may have no end: say with steps= how much of it to train on.")
-        fetched = to_dataset(to_tables(itertools.islice(rows, most)), replace(Notes.of(rows), warn=False, exact=True))
-        return language_rows(fetched, answers=answers)
-    return rows
+    return language_rows(fetched(rows, most), answers=answers) if isinstance(rows, IterableDataset) else rows
 
 
 def _in_one_form(parts: list) -> list:

@@ -110,6 +110,9 @@ def naming_errors(name: str) -> Iterator[None]:
         yield
     except (EOFError, gzip.BadGzipFile, zlib.error, zipfile.BadZipFile, pa.ArrowInvalid) as error:
         raise ValueError(f"{name} is damaged, or is not what its name says: {error}") from None
+    except UnicodeDecodeError as error:
+        near = error.object[max(error.start - 30, 0) : error.end + 30]
+        raise ValueError(f"{name} is not valid {error.encoding} at {near!r}. Mend that, or pass encoding=.") from None
     except (ValueError, LookupError) as error:  # the second is an unknown encoding, or a part missing from a workbook
         raise ValueError(f"{name}: {error}") from None
 

@@ -6,15 +6,15 @@
 __all__ = ['open_text', 'checked_lines', 'text_rows']
 
 # %% ../../nbs/data/03_text_files.ipynb #ac22b62b
-import codecs
 import gzip
 import re
+import warnings
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 
-import charset_normalizer
+from bs4 import UnicodeDammit
 
 from .rows import MAX_ROW, Notes, Row
 
@@ -24,43 +24,32 @@ def _open(path: Path, mode: str, **options: Any) -> IO:
     return opener(path, mode, **options)
 
 
-def _undecodable(path: Path, encoding: str) -> tuple[int, bytes] | None:
-    """The first line that is not in `encoding`, and the bytes around it."""
-    decoder, line = codecs.getincrementaldecoder(encoding)(), 1
+def _encoding(path: Path, notes: Notes) -> str:
     with _open(path, "rb") as file:
-        for block in chain(iter(lambda: file.read(2**20), b""), [b""]):
-            try:
-                line += decoder.decode(block, final=not block).count("\n")
-            except UnicodeDecodeError as error:
-                return line + error.object[: error.start].count(b"\n"), error.object
-    return None
-
-
-def _encoding(path: Path, given: str | None, notes: Notes) -> str:
-    with _open(path, "rb") as file:
-        head = file.read(4096)
-    marks = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
-    encoding = given or next((name for mark, name in marks.items() if head.startswith(mark)), "utf-8")
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if not given and encoding == "utf-8" and abs(even - odd) > len(head) / 4:
-        encoding = "utf-16-be" if even > odd else "utf-16-le"
-    if not (failure := _undecodable(path, encoding)):
-        return encoding
-    line, block = failure
-    if given or encoding != "utf-8" or re.search(rb"[\xc2\xc3][\xa0-\xbf]|\xe2\x80[\x90-\xa6]|\xef\xbb\xbf", block):
-        raise ValueError(f"line {line} is not valid {encoding}. Mend that line, or pass the right encoding=.")
-    in_runs = sum(map(len, re.findall(rb"[\x80-\xff]{4,}|(?<=[a-z])[\x81\x83\x9f\xb3\xb9\xbe\xbf](?=[a-z])", block)))
-    if in_runs * 20 < len(re.findall(rb"[\x80-\xff]", block)) and not _undecodable(path, "cp1252"):
-        notes.remark(f"{path.name} is not UTF-8 and was read as Windows-1252 (encoding= overrides)")
-        return "cp1252"
-    guess = charset_normalizer.from_bytes(block).best()
-    hint = f"; it may be {guess.encoding!r}" if guess else ""
-    raise ValueError(f"line {line} is neither UTF-8 nor Windows-1252. Pass encoding={hint}.")
+        blocks = iter(lambda: file.read(2**20), b"")
+        sample = next((block for block in blocks if not block.isascii() or b"\0" in block[:2]), b"text")
+        while sample[-1] > 127 and (more := file.read(4)):  # so as not to end inside a character
+            sample += more
+    wide = ["utf-16le" if sample[0] else "utf-16be"] if b"\0" in sample[:2] else []
+    found = UnicodeDammit(sample, user_encodings=wide or ["utf-8", "cp1252"])
+    encoding, text = found.original_encoding or "", found.unicode_markup or ""
+    if (
+        not encoding.startswith(("utf-", "cp1252"))
+        or found.contains_replacement_characters
+        or text[:400].count("\0") > 9
+    ):
+        raise ValueError("its encoding is not UTF-8, UTF-16 or Windows-1252. Pass encoding=.")
+    if encoding == "cp1252":
+        word = next(word for word in re.split(r"[\0- ,;]+", text) if not word.isascii())[:40]
+        message = f"{path.name} is not UTF-8, and was read as Windows-1252. If {word!r} looks wrong, pass encoding="
+        warnings.warn(f"{message}.", stacklevel=2)
+        notes.remark(message)
+    return encoding
 
 
 def open_text(path: Path, encoding: str | None, notes: Notes, newline: str | None = None) -> IO[str]:
     """A text file, gzipped or not, in the given or the detected encoding and past its byte-order mark."""
-    file = _open(path, "rt", encoding=_encoding(path, encoding, notes), newline=newline)
+    file = _open(path, "rt", encoding=encoding or _encoding(path, notes), newline=newline)
     if file.read(1) != "\ufeff":
         file.seek(0)
     return file
