@@ -1,14 +1,20 @@
 """Trainings that must not depend on the number of processes. test_ranks.py runs them alone and under launchers."""
 
+import copy
 import math
 import os
 import sys
 
 import torch
 import torch.nn.functional as F
+from sklearn.metrics import r2_score
 from tiny import EXACT, animals, mlp, pairs, points, stop_at, transformer
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader, TensorDataset
 
 from trainkit import classify, finetune, fit, pretrain, self_train, train_looped
+from trainkit.core.logbook import log
 from trainkit.core.ranks import local
 
 SETTINGS = EXACT | {"optimizer": "adamw", "optimizer_options": {"eps": 1e-3}, "lr": 0.003, "resume": True}
@@ -48,6 +54,54 @@ def faulty(out):
     return fit(mlp(0), points(), loss=loss, callbacks=[callback], steps=9, batch_size=8, out=out, **SETTINGS)
 
 
+class Fails(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        if RANK == 1 and len(gradient) > 2:
+            raise torch.OutOfMemoryError
+        return gradient
+
+
+def patchy(out, kind):
+    """One layer is never used and one seldom. Rank 1 runs out of memory in a backward pass, once DDP overlaps it."""
+    model, step = mlp(0, width=1024), [0]
+    model = nn.ModuleDict({"net": model, "seldom": nn.Linear(3, 3), "never": nn.Linear(3, 3)})
+
+    def loss(model, batch):
+        x, y = batch[0].requires_grad_(), batch[1]
+        x = Fails.apply(x) if kind == "after-all" and step[0] > 1 else x
+        hidden = checkpoint(model.net[0], x, use_reentrant=True) if kind == "reentrant" else model.net[0](x)
+        logits = model.net[1:](Fails.apply(hidden) if kind == "halfway" and step[0] > 1 else hidden)
+        if (rare := x[:, 0] > 1.2).any():
+            logits = logits + model.seldom(logits) * rare[:, None]
+        log(first=x[:, 0].mean())
+        return F.cross_entropy(logits, y)
+
+    count = [lambda training, record: step.__setitem__(0, record["step"])]
+    return fit(model, points(25), loss=loss, epochs=2, batch_size=8, callbacks=count, out=out, **SETTINGS)
+
+
+def averaged(out, **settings):
+    """A loader, an average and a metric of the whole set, with a stop halfway. A shard of the head is empty."""
+    (x, y), model = points(), nn.Sequential(*mlp(0)[:3], nn.LayerNorm(16), nn.Linear(16, 1))
+    nn.init.constant_(model[4].weight, 0.1), nn.init.zeros_(model[4].bias)
+    loader = DataLoader(TensorDataset(x, y.float()), batch_size=5, shuffle=True)
+    settings |= {"metrics": {"r2": r2_score}, "ema": 0.5, "steps": 7, "eval_every": 2, "out": out} | SETTINGS
+    fit(copy.deepcopy(model), loader, (x, y.float()), callbacks=[stop_at(3)], **settings)
+    return fit(model, loader, (x, y.float()), **settings)
+
+
+def exchanges(root):
+    for kind in ("halfway", "after-all", "reentrant"):
+        patchy(f"{root}/patchy-{kind}", kind)
+    averaged(f"{root}/averaged-plain"), averaged(f"{root}/averaged-sharded", shard=True)
+    faulty(f"{root}/faulty")
+
+
 def held(training, record):
     tensors = [
         *training.parameters,
@@ -58,7 +112,7 @@ def held(training, record):
 
 def everything(root):
     rows = [
-        {"input_ids": torch.arange(n + 2), "labels": torch.arange(n + 2) if n % 2 else torch.full((n + 2,), -100)}
+        {"input_ids": torch.arange(n + 2), "labels": torch.arange(n + 2) if n > 1 else torch.full((n + 2,), -100)}
         for n in range(4)
     ]
     measure = type("Measure", (), {"after_eval": staticmethod(held)})()
@@ -80,7 +134,7 @@ def everything(root):
     fit(
         mlp(0), points(), points(5, 1), steps=99, eval_every=1, patience=2, min_delta=9, out=f"{root}/early", **SETTINGS
     )
-    faulty(f"{root}/faulty")
+    exchanges(root)
 
 
 if __name__ == "__main__":

@@ -54,7 +54,7 @@ def test_two_torchrun_nodes_match_one_process_plain_and_sharded(tokenizer):
     launcher = ["torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     together(*([*launcher, f"--node-rank={node}", ranks_script.__file__, "everything", "two"] for node in (0, 1)))
 
-    assert len(list_runs("two")) == 15 and "with 2 processes" in notes(open_run("two/language-plain"))
+    assert len(list_runs("two")) == 20 and "with 2 processes" in notes(open_run("two/language-plain"))
     for run in list_runs("two"):
         alike(run, open_run(f"one/{run.folder.name}"))
     assert len(open_run("two/early").history) == 2 and open_run("two/faulty").history[2]["skipped"]

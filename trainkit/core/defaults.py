@@ -6,34 +6,45 @@
 __all__ = ['DEFAULTS', 'BUILDING', 'resolve', 'check_obeyed']
 
 # %% ../../nbs/core/10_defaults.ipynb #0e2543ca
+import re
 from dataclasses import replace
 from typing import Any
 
 import torch
+from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler
 
 from .backend import backend_for
-from .batches import is_stream
+from .batches import Batches
 from .hardware import pick_device
+from .loaders import Loaded, is_stream
+from .modules import is_spread
 from .settings import Config, SettingError
 from .task import Task
 from ..optim.factory import find_optimizer
 
 # %% ../../nbs/core/10_defaults.ipynb #c88b67f2
-DEFAULTS = {"batch_size": 32, "epochs": 1, "schedule": "cosine", "warmup": 0.05, "metric": "loss"}
+DEFAULTS = {"batch_size": 32, "epochs": 1, "schedule": "cosine", "warmup": 0.05, "metric": "loss", "workers": 0}
 
 
 def resolve(config: Config, task: Task) -> Config:
     """`config` with every open choice made."""
-    home = next(task.model.parameters(), torch.empty(0)).device
-    device = pick_device(str(home) if config.device == "auto" and home.type != "cpu" else config.device)
+    home = next((p.device for p in task.model.parameters() if not p.is_meta), torch.device("cpu"))
+    stays = home.type != "cpu" or is_spread(task.model)
+    device = pick_device(str(home) if config.device == "auto" and stays else config.device)
     chosen: dict[str, Any] = DEFAULTS | task.defaults
     if config.steps or config.epochs:
         chosen |= {"steps": None, "epochs": None}
     elif chosen.get("steps"):
         chosen["epochs"] = None
-    if is_stream(task.train) and not (config.steps or chosen.get("steps")):
+    config, from_loader = _with_loader(config, task.train)
+    chosen |= from_loader
+    if (
+        task.train is not None
+        and Batches(task.train, 1).per_epoch is None
+        and not (config.steps or chosen.get("steps"))
+    ):
         chosen["schedule"] = "constant"  # a decay needs to know where the run ends
-    if (config.schedule or chosen["schedule"]) == "constant":
+    if re.match("constant|custom:", config.schedule or chosen["schedule"]):
         chosen["warmup"] = 0
     if not config.optimizer.startswith("custom:"):
         chosen.setdefault("lr", float(f"{find_optimizer(config.optimizer).lr * task.lr_factor:.3g}"))
@@ -44,6 +55,24 @@ def resolve(config: Config, task: Task) -> Config:
     if task.overflows and config.precision == "auto" and arithmetic["precision"] == "fp16":
         arithmetic["precision"] = "fp32"
     return replace(config, **open_choices, **arithmetic, device=device.name)
+
+
+def _with_loader(config: Config, data: Any) -> tuple[Config, dict[str, Any]]:
+    """A `DataLoader` has made some of the choices. A setting that says otherwise is refused."""
+    if not isinstance(data, Loaded):
+        return config, {}
+    if config.batch_size not in (None, data.size):
+        raise SettingError(f"The DataLoader decides the size of the batches: drop batch_size={config.batch_size}.")
+    if not config.shuffle and isinstance(data.loader.sampler, RandomSampler):
+        raise SettingError(
+            "The DataLoader shuffles its rows: drop shuffle=False, or make the loader without shuffling."
+        )
+    if any(isinstance(sampler, DistributedSampler) and sampler.num_replicas > 1 for sampler in data.samplers):
+        raise SettingError(
+            "Each batch is shared among the processes already: make the DataLoader without a DistributedSampler."
+        )
+    in_order = all(type(sampler) in (SequentialSampler, BatchSampler) for sampler in data.samplers) or is_stream(data)
+    return replace(config, shuffle=not in_order), {"batch_size": data.size, "workers": data.loader.num_workers}
 
 # %% ../../nbs/core/10_defaults.ipynb #8c6cdd57
 BUILDING = ("lora", "quantize", "max_length")

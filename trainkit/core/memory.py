@@ -57,7 +57,7 @@ def fit_in_memory(placement: Placement, keys: list, fixed: float) -> None:
     while micro > 1 and HEADROOM * (one + (micro - 1) * row) > room:
         micro = math.ceil(micro / 2)
     if (micro := min(ranks.gather(micro))) < placement.micro:
-        placement.micro = micro
+        placement.micro, placement.elastic = micro, False
         placement.say(f"To fit in the free memory, each batch runs in micro-batches of {micro} rows.")
     if any(ranks.gather(HEADROOM * one > room)):
         placement.recompute()

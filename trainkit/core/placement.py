@@ -10,7 +10,7 @@ import gc
 import itertools
 import math
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, Self
 
@@ -20,7 +20,8 @@ from torch import nn
 from .backend import backend_for
 from .batches import to_device
 from .hardware import autocast, usable_cores
-from .modules import blocks, mode, recomputing
+from .loaders import Loaded
+from .modules import blocks, is_spread, mode, recomputing
 from .ranks import Ranks, sharded
 from .settings import Config, SettingError
 from .task import Task
@@ -29,6 +30,8 @@ from .task import Task
 @contextmanager
 def placed(model: nn.Module, config: Config, ranks: Ranks) -> Iterator[Any]:
     """The model on the run's device, for the length of a block. Yields the `Caller` around it if it is sharded."""
+    if is_spread(model):
+        _check_spread(model, config, ranks)
     for tensor in [*model.parameters(), *model.buffers()]:
         if tensor.dtype in (torch.float16, torch.bfloat16) and (tensor.requires_grad or config.precision == "fp32"):
             tensor.data = tensor.data.float()
@@ -36,23 +39,37 @@ def placed(model: nn.Module, config: Config, ranks: Ranks) -> Iterator[Any]:
         for tensor in model.state_dict().values():  # one at a time: the whole model may not fit on the device
             ranks.copy_first([moved := tensor.to(config.device)])
             tensor.copy_(moved)
-        with sharded(model, config.device, ranks) as caller:
+        with sharded(model, config.device, ranks, config.precision) as caller:
             yield caller
     else:
         with visiting(model, config.device):
-            ranks.copy_first(list(model.state_dict().values()))
+            ranks.copy_first([value for value in model.state_dict().values() if isinstance(value, torch.Tensor)])
             yield None
 
 
 @contextmanager
 def visiting(module: nn.Module, device: str) -> Iterator[None]:
     """A module on a device, and afterwards back where it was."""
-    home = next(itertools.chain(module.parameters(), module.buffers()), torch.empty(0)).device
+    homes = [tensor.device for tensor in itertools.chain(module.parameters(), module.buffers())]
+    moves = not is_spread(module) and any(home != torch.device(device) for home in homes)
     try:
-        module.to(device)
+        if moves:
+            module.to(device)
         yield
     finally:
-        module.to(home)
+        if moves:
+            module.to(homes[0])
+
+
+def _check_spread(model: nn.Module, config: Config, ranks: Ranks) -> None:
+    homes = list(dict.fromkeys(str(parameter.device) for parameter in model.parameters()))
+    if "meta" in homes:
+        raise SettingError(f"This model's device_map offloads weights, which cannot be trained through. {ADVICE}")
+    if ranks.size > 1 or config.device != homes[0]:
+        raise SettingError(
+            f"This model's device_map spreads it over {', '.join(homes)}, and it trains there, in one process. "
+            "Drop device= and processes=, or load it without device_map."
+        )
 
 # %% ../../nbs/core/11_placement.ipynb #686f58ba
 ADVICE = "Try optimizer='adamw8bit', lora=16, a smaller max_length or a smaller model; estimate() shows what would fit."
@@ -79,11 +96,13 @@ class Placement:
     ) -> None:
         self.task, self.config, self.ranks, self.say = task, config, ranks or Ranks(), say
         self.model, self.device = task.model, config.device
-        self.batch_size = config.batch_size or 1
+        self.batch_size = config.batch_size or 32
         share = math.ceil(self.batch_size / self.ranks.size)
         self.rolls_out = type(task).rollout is not Task.rollout  # then an update may have more rows than `batch_size`
         self.micro = config.micro_batch_size if isinstance(config.micro_batch_size, int) else share
-        self.micro = self.micro if self.rolls_out else min(self.micro, share)
+        sampled = isinstance(task.train, Loaded) and task.train.size is None  # its batches can have any size
+        self.micro = self.micro if self.rolls_out or sampled else min(self.micro, share)
+        self.elastic = sampled and config.micro_batch_size == "auto"  # whether `micro` grows with the batches
         self.recomputing = False
         self.caller: Any = None  # the outermost sharded module, if any
 
@@ -99,8 +118,13 @@ class Placement:
     def setup(self) -> None:
         """Place the model and the task's helpers. Whatever is changed goes on `self.undo`."""
         config, undo, threads = self.config, self.undo, torch.get_num_threads()
-        if self.rolls_out and config.shard:
-            raise SettingError("A task with a rollout needs the whole model on each process: drop shard=True.")
+        if self.rolls_out and (config.shard or config.workers):
+            raise SettingError("A task with a rollout makes its rows with the whole model: drop shard= and workers=.")
+        module = torch.get_device_module(self.device)
+        if hasattr(module, "empty_cache"):  # at the very end, other programs get back what torch kept in reserve
+            undo.callback(module.empty_cache)
+        if torch.device(self.device).index is not None:  # libraries such as bitsandbytes work on the current device
+            undo.enter_context(module.device(self.device))
         undo.callback(torch.set_num_threads, threads)
         torch.set_num_threads(config.threads or min(threads, max(usable_cores() // self.ranks.local_size, 1)))
         for helper in self.task.helpers().values():
@@ -109,6 +133,7 @@ class Placement:
                 undo.enter_context(mode(helper, training=False))
         self.caller = undo.enter_context(placed(self.model, config, self.ranks))
         self.model = self.caller.model if self.caller else self.model
+        undo.callback(vars(self).update, model=self.task.model, caller=None)
         undo.enter_context(mode(self.model, training=True))
         undo.enter_context(self.task.speed_up(self.model, config))
         undo.enter_context(backend_for(self.device).install(self.model, config))
@@ -125,11 +150,20 @@ class Placement:
         with autocast(self.device, self.config.precision):
             return self.caller(function, batch, rows) if self.caller else function(self.model, batch, rows)
 
+    def make_room(self, keys: list) -> None:
+        """Let a batch of an unforeseen size run whole, until memory has once been short."""
+        if self.elastic:
+            self.micro = max(self.micro, math.ceil(len(keys) / self.ranks.size))
+
+    def plan(self, data: Any, keys: list) -> Sequence[list]:
+        """This rank's share of a batch, in pieces."""
+        self.make_room(keys)
+        return self.task.split(data, self.ranks.share(keys), self.micro)
+
     def micro_batches(self, data: Any, keys: list, mine: bool = False) -> list[tuple[list, bool]]:
         """This rank's pieces of a batch, each with whether it counts. Keys that are `mine` are not shared out."""
-        pieces = [
-            (piece, True) for piece in self.task.split(data, keys if mine else self.ranks.share(keys), self.micro)
-        ]
+        own = self.task.split(data, keys, self.micro) if mine else self.plan(data, keys)
+        pieces = [(piece, True) for piece in own]
         if self.caller:  # shards gather weights in every pass, so one with fewer pieces repeats rows that do not count
             pieces += [(keys[:1], False)] * (max(self.ranks.gather(len(pieces))) - len(pieces))
         return pieces
@@ -156,7 +190,7 @@ def retrying(placement: Placement, work: Callable[[], Any]) -> Any:
         ((setting, value),) = _smaller(placement, failure).items()
         placement.say(f"Out of memory: trying again with {setting}={value}. The gradient stays the same.")
         if setting == "micro_batch_size":
-            placement.micro = value
+            placement.micro, placement.elastic = value, False
         else:
             placement.recompute()
 

@@ -29,13 +29,13 @@ def _accelerator() -> Any:
 
 
 def seed_all(*parts: Any) -> None:
-    """Seed Python, NumPy, torch and the current accelerator from `parts`."""
+    """Seed Python, NumPy, torch and every accelerator from `parts`."""
     seed = derive(*parts)
     random.seed(seed)
     np.random.seed(seed)
     torch.default_generator.manual_seed(seed)
     if module := _accelerator():
-        module.manual_seed(seed)
+        getattr(module, "manual_seed_all", module.manual_seed)(seed)  # the run may be on any of them
 
 
 class RandomState:
@@ -44,7 +44,9 @@ class RandomState:
     def state_dict(self) -> dict[str, Any]:
         """The state of every generator."""
         state = {"python": random.getstate(), "numpy": np.random.get_state(), "torch": torch.get_rng_state()}
-        return state | ({"accelerator": module.get_rng_state()} if (module := _accelerator()) else {})
+        if hasattr(module := _accelerator(), "get_rng_state_all"):
+            return state | {"accelerators": module.get_rng_state_all()}
+        return state | ({"accelerator": module.get_rng_state()} if module else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Put every generator back."""
@@ -53,6 +55,8 @@ class RandomState:
         torch.set_rng_state(state["torch"])
         if "accelerator" in state and (module := _accelerator()):
             module.set_rng_state(state["accelerator"])
+        if "accelerators" in state and hasattr(module := _accelerator(), "set_rng_state_all"):
+            module.set_rng_state_all(state["accelerators"][: module.device_count()])
 
 
 @contextmanager

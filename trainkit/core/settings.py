@@ -66,6 +66,12 @@ def _text(default: str | None, accepts: Any = None) -> Any:
     return _setting(default, "a name", lambda value: isinstance(value, str) and value, accepts=accepts)
 
 
+def _words(wants: str) -> Any:
+    return _setting(
+        (), wants, lambda v: isinstance(v, tuple) and all(isinstance(w, str) and w for w in v), (), Iterable[str]
+    )
+
+
 def _plain(value: Any) -> Any:
     """`value` as it comes back from JSON, so that a `Config` equals its own round trip."""
     if isinstance(value, dict):
@@ -83,6 +89,7 @@ _KNOWN_AS = {
     "per_device_train_batch_size": "batch_size", "gradient_accumulation_steps": "micro_batch_size",
     "max_grad_norm": "clip", "lr_scheduler_type": "schedule", "bf16": "precision", "fp16": "precision",
     "eval_steps": "eval_every", "save_steps": "save_every", "report_to": "trackers", "run_name": "name",
+    "num_workers": "workers", "dataloader_num_workers": "workers", "scheduler": "schedule", "ema_decay": "ema",
     "backend": "optimizer_options", "momentum": "optimizer_options", "eps": "optimizer_options",
 }  # fmt: skip
 TRACKERS = ("wandb", "tensorboard")
@@ -91,8 +98,10 @@ BY_MACHINE = ("device", "precision", "int16")  # "auto" leaves these to the mach
 # %% ../../nbs/core/03_settings.ipynb #27dc7f6b
 def _checked(setting: Field, given: Any) -> Any:
     value, rule = _plain(given), setting.metadata
-    if setting.name in ("trackers", "tags") and isinstance(value, str):
-        value = (value,)
+    if setting.default == () and (value is None or isinstance(value, str)):
+        value = () if value is None else (value,)
+    if setting.name == "lr" and isinstance(value, dict):
+        raise SettingError("lr= is one number. For a rate by name pattern, add rates={pattern: rate}.")
     if not (value is setting.default or value in rule["words"] or rule["test"] and rule["test"](value)):
         wants = ", ".join(filter(None, [rule["wants"], *map(repr, rule["words"])]))
         raise SettingError(f"{setting.name}={value!r} is not valid; it takes {wants}.{nearest(value, rule['words'])}")
@@ -104,6 +113,14 @@ def _check_together(config: "Config") -> None:
         (config.steps and config.epochs, "Give steps or epochs, not both."),
         (config.resume and not config.out, "resume=True needs out=, the folder of the run."),
         (config.lr is not None and config.min_lr > config.lr, f"min_lr={config.min_lr} is above lr={config.lr}."),
+        (
+            config.rates and config.lr == 0,
+            "rates= are kept in proportion to lr, which cannot be 0. Use freeze= instead.",
+        ),
+        (
+            str(config.schedule).startswith("custom:") and (config.warmup or config.min_lr),
+            "Your own schedule decides every rate: put the warm-up and the floor in it, not in warmup= or min_lr=.",
+        ),
         (config.quantize and not config.lora, "Quantized weights cannot be trained: add lora=, for example lora=16."),
         (config.quantize and config.shard, "Quantized weights cannot be sharded: drop shard=True or quantize=."),
         (
@@ -129,6 +146,7 @@ class Config:
     max_length: int | None = _count(least=2)
     shuffle: bool = _flag(True)
     seed: int = _count(0, least=0)
+    workers: int | None = _count(least=0)
 
     optimizer: str = _text("auto", accepts=str | Callable | torch.optim.Optimizer)
     optimizer_options: dict | None = _setting(None, "a dict", lambda value: isinstance(value, dict))
@@ -140,10 +158,21 @@ class Config:
         accepts=Sequence[float] | None,
     )
     weight_decay: float | None = _number()
-    schedule: str | None = _setting(None, words=SHAPES)
+    rates: dict | None = _setting(
+        None,
+        "a dict from name patterns to rates above 0",
+        lambda value: (
+            isinstance(value, dict) and all(isinstance(k, str) and _amount(v) and v for k, v in value.items())
+        ),
+    )
+    freeze: tuple[str, ...] = _words("a list of name patterns")
+    schedule: str | None = _setting(
+        None, "a function", lambda value: str(value).startswith("custom:"), SHAPES, str | Callable | None
+    )
     warmup: float | None = _number()
     min_lr: float = _number(0.0)
     clip: float | None = _setting(1.0, "a number from 0, or None", lambda value: value is None or _amount(value))
+    ema: float | None = _setting(None, "a decay between 0 and 1, such as 0.999", lambda v: _amount(v) and 0 < v < 1)
 
     device: str = _setting(
         "auto",
@@ -174,12 +203,7 @@ class Config:
 
     out: str | None = _text(None, accepts=str | os.PathLike | None)
     name: str | None = _text(None)
-    tags: tuple[str, ...] = _setting(
-        (),
-        "a list of words",
-        lambda value: isinstance(value, tuple) and all(isinstance(tag, str) and tag for tag in value),
-        accepts=Iterable[str],
-    )
+    tags: tuple[str, ...] = _words("a list of words")
     note: str | None = _setting(None, "text", lambda value: isinstance(value, str))
     resume: bool = _flag(False)
     background: bool = _flag(False)
