@@ -93,6 +93,9 @@ def finetune(
     metric_rows: int = 256,
     max_new_tokens: int | None = None,
     show_answers: int | str = 'auto',
+    loss: Any = None,
+    label_smoothing: float = 0.0,
+    share_prefixes: Union[bool, Literal['auto']] = 'auto',
     encoding: str | None = None,
     sep: str | None = None,
     header: int | collections.abc.Sequence[str] | None = None,
@@ -155,7 +158,10 @@ def finetune(
 
     `metrics` scores generated answers at each evaluation: "exact_match", "rouge", "chrf", "bleu", or a
     `function(references, answers)` that returns a dict. They use at most `metric_rows` validation rows, and answers
-    of at most `max_new_tokens`. `show_answers` is how many answers are recorded. The settings are those of `Config`.
+    of at most `max_new_tokens`. `show_answers` is how many answers are recorded.
+
+    `loss` and `label_smoothing` change the cross entropy. `share_prefixes` computes what rows have in common at their
+    start only once. The settings are the fields of `Config`.
     """
 
 def fit(

@@ -9,17 +9,18 @@ __all__ = ['Finetune', 'finetune', 'preview']
 import warnings
 from collections import Counter
 from functools import partial
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from ..core.settings import Config, SettingError
 from ..data.examples import form_of, read_examples, tokenise_examples
 from ..data.prompts import Format, Preview
 from ..data.reporting import report
-from ..data.sources import reading_parameters, take_reading, with_validation
+from ..data.sources import describe_data, each_part, reading_parameters, take_reading, with_validation
 from ..data.tokens import IGNORE, TokenRows
 from .answering import answer_options
 from .assistant import Assistant
 from .exporting import EXPORTS
+from .language import check_sharing, loss_options
 from .models import length_limit, load_tokenizer
 from ..runs.run import Run
 from ..runs.signatures import takes_settings
@@ -64,20 +65,29 @@ class Finetune(Assistant):
         metric_rows: int = 256,
         max_new_tokens: int | None = None,
         show_answers: int | str = "auto",
+        loss: Any = None,
+        label_smoothing: float = 0.0,
+        share_prefixes: bool | Literal["auto"] = "auto",
         **reading: Any,
     ) -> Self:
         everything, counts = _everything(train_on), Counter[str]()
         options = answer_options(config, metrics, metric_rows, max_new_tokens, show_answers)
+        options |= loss_options(loss, label_smoothing) | {"share_prefixes": check_sharing(share_prefixes)}
         rows = read_examples(data, text, config.steps and config.steps * (config.batch_size or 8) + 128, reading)
         read = partial(read_examples, text=text, most=1000, reading=reading)
         parts = with_validation(rows, valid, read, config.seed, most=128)
         tokenizer = load_tokenizer(model, tokenizer)
         length = length_limit(model, tokenizer, config.max_length, 1024)
-        tokens = [part and tokenise_examples(part, tokenizer, length, everything, counts) for part in parts]
+        tokenise = partial(
+            tokenise_examples, tokenizer=tokenizer, max_length=length, everything=everything, counts=counts
+        )
+        tokens = [each_part(tokenise, part) for part in parts]
+        options["data"] = {"train": describe_data(parts[0]), "valid": describe_data(parts[1])}
         defaults = {"batch_size": 8, "max_length": length}
         options |= {"form": form_of(rows), "text": text, "everything": everything, "defaults": defaults}
         task = cls(config, model, tokenizer, *tokens, options)
         task.notes.insert(0, report(*parts, **counts))
+        task.functions |= {} if loss is None else {"loss": loss}
         task.keep_questions(parts[1], metrics)
         return task
 
@@ -102,6 +112,9 @@ def finetune(
     metric_rows: int = 256,
     max_new_tokens: int | None = None,
     show_answers: int | str = "auto",
+    loss: Any = None,
+    label_smoothing: float = 0.0,
+    share_prefixes: bool | Literal["auto"] = "auto",
     **settings: Any,
 ) -> Run:
     """Fine-tune a language model on text, instruction, prompt/completion or chat rows.
@@ -112,11 +125,15 @@ def finetune(
 
     `metrics` scores generated answers at each evaluation: "exact_match", "rouge", "chrf", "bleu", or a
     `function(references, answers)` that returns a dict. They use at most `metric_rows` validation rows, and answers
-    of at most `max_new_tokens`. `show_answers` is how many answers are recorded. The settings are those of `Config`.
+    of at most `max_new_tokens`. `show_answers` is how many answers are recorded.
+
+    `loss` and `label_smoothing` change the cross entropy. `share_prefixes` computes what rows have in common at their
+    start only once. The settings are the fields of `Config`.
     """
     _everything(train_on)
     own = {"tokenizer": tokenizer, "train_on": train_on, "text": text, "metrics": metrics} | take_reading(settings)
     own |= {"metric_rows": metric_rows, "max_new_tokens": max_new_tokens, "show_answers": show_answers}
+    own |= {"loss": loss, "label_smoothing": label_smoothing, "share_prefixes": share_prefixes}
     return train(Finetune.later(model=model, data=data, valid=valid, **own), **settings)
 
 

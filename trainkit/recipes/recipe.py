@@ -30,6 +30,7 @@ from ..data.sources import READING
 from ..data.tokens import TokenRows
 from .adapters import add_lora, continued_settings, load_adapter, new_modules, untrained_tokens
 from .exporting import export_adapter, export_dtype, export_model, usage
+from .gguf_files import export_gguf
 from .merging import plain_copy
 from trainkit.recipes.models import (
     adapter_settings,
@@ -202,7 +203,7 @@ class Stored(Loaded):
         described, options = super().describe(), self.options
         name = options.get("name") or type(unwrapped(self.model)).__name__
         model = described["model"] | {"name": name, "class": type(unwrapped(self.model)).__name__}
-        model |= {"revision": options["revision"]} if options.get("revision") else {}
+        model |= {"base": options["origin"], "revision": options["revision"]} if options.get("revision") else {}
         return {
             "model": model,
             "data": {key: value for key, value in options.get("data", described["data"]).items() if value},
@@ -295,7 +296,7 @@ class Recipe(Stored):
             raise TypeError(f"export takes merge=, dtype=, format= and quantize=, not {min(options)}=.")
         adapted, chosen = hasattr(self.model, "peft_config"), export_dtype(dtype, format, quantize, merge)
         if format == "gguf":
-            raise NotImplementedError
+            return export_gguf(self, folder, chosen, quantize)
         with quiet():
             self.tokenizer.save_pretrained(folder)
         if not isinstance(unwrapped(self.model), transformers.PreTrainedModel):
