@@ -24,6 +24,7 @@ from ..core.batches import IGNORE, collate_rows
 from ..core.modules import logits_of, swapped, unwrapped
 from ..core.settings import Config, SettingError
 from ..data.tokens import TokenRows
+from .criteria import is_criterion, sum_and_count, summed_loss
 from .models import quiet
 from .recipe import Recipe
 
@@ -48,8 +49,6 @@ def loss_options(loss: Any = None, label_smoothing: Any = 0.0) -> dict[str, Any]
         )
     if label_smoothing:
         raise SettingError("label_smoothing= is for the built-in loss. With loss=, do the smoothing in your own.")
-    from trainkit.recipes.criteria import is_criterion
-
     return {"own_loss": "criterion" if is_criterion(loss) else "function"}
 
 # %% ../../nbs/recipes/04_language.ipynb #a3bc9c33
@@ -180,8 +179,8 @@ class Language(Sequences):
             self.notes.append("The router's loss of this mixture of experts is no part of this recipe's loss.")
 
     def identity(self) -> dict[str, str]:
-        chosen = {name: str(self.options[name]) for name in ("label_smoothing", "own_loss") if self.options.get(name)}
-        return super().identity() | chosen
+        smoothing, own = self.options.get("label_smoothing", 0.0), self.options.get("own_loss")
+        return super().identity() | {"label_smoothing": str(smoothing), "kind of loss": own or "built-in"}
 
     def helpers(self) -> dict[str, nn.Module]:
         own = self.functions.get("loss")  # its class weights must go to the device
@@ -194,8 +193,6 @@ class Language(Sequences):
             raise ValueError(
                 "This run has a loss of your own, and a folder holds no code: use open_run(folder, loss=...)."
             )
-        if kind:
-            from trainkit.recipes.criteria import sum_and_count, summed_loss
         if kind == "function":
             usual = _unshifted(batch)
             return sum_and_count(own(model, usual), int((usual["labels"] != IGNORE).sum()))  # type: ignore[misc]
