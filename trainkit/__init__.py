@@ -12,7 +12,7 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from . import optim as optim, core as core, runs as runs, data as data, backends as backends, recipes as recipes, experiments as experiments, views as views
-    from ._calls import classify as classify, finetune as finetune, fit as fit, pretrain as pretrain, self_train as self_train, train as train, train_looped as train_looped
+    from ._calls import grpo as grpo, dpo as dpo, classify as classify, finetune as finetune, fit as fit, pretrain as pretrain, self_train as self_train, train as train, train_looped as train_looped
     from .optim import make_optimizer as make_optimizer, list_optimizers as list_optimizers, register_optimizer as register_optimizer, make_schedule as make_schedule
     from .core.callbacks import Callback as Callback
     from .core.checkpoint import save_checkpoint as save_checkpoint, load_checkpoint as load_checkpoint
@@ -26,7 +26,6 @@ if TYPE_CHECKING:
     from .runs.run import Run as Run, open_run as open_run
     from .data import read_data as read_data
     from .recipes.answers import answer_loss as answer_loss
-    from .recipes.finetuning import preview as preview
     from .recipes.hf_trainer import TrainerCallback as TrainerCallback
     from .recipes.looped import LoopedTransformer as LoopedTransformer, RandomLoops as RandomLoops
     from .experiments.comparisons import compare_optimizers as compare_optimizers
@@ -38,6 +37,9 @@ if TYPE_CHECKING:
     from .views.optimizer_picker import OptimizerPicker as OptimizerPicker
     from .views.overlay import compare as compare
     from .core.logbook import log as log
+    from .recipes.preview import preview as preview
+    from .experiments.sweeps import sweep as sweep
+    from .experiments.sweep_folder import open_sweep as open_sweep
 
 _PACKAGES = ("optim", "core", "runs", "data", "backends", "recipes", "experiments", "views")
 _MODULES = {
@@ -63,7 +65,7 @@ _MODULES = {
     "answer_loss": "recipes.answers",
     "classify": "recipes.classification",
     "finetune": "recipes.finetuning",
-    "preview": "recipes.finetuning",
+    "preview": "recipes.preview",
     "fit": "recipes.fit",
     "TrainerCallback": "recipes.hf_trainer",
     "train_looped": "recipes.hops",
@@ -80,6 +82,10 @@ _MODULES = {
     "OptimizerPicker": "views.optimizer_picker",
     "compare": "views.overlay",
     "log": "core.logbook",
+    "dpo": "recipes.preferences",
+    "grpo": "recipes.reinforcement",
+    "sweep": "experiments.sweeps",
+    "open_sweep": "experiments.sweep_folder",
 }
 __all__ = sorted(_MODULES)
 
@@ -91,6 +97,8 @@ RECIPES |= {
     "classify": "trainkit.recipes.classification:Classify",
     "self_train": "trainkit.recipes.self_training:SelfTrain",
     "looped": "trainkit.recipes.hops:Hops",
+    "dpo": "trainkit.recipes.preferences:Dpo",
+    "grpo": "trainkit.recipes.reinforcement:Grpo",
 }
 VIEWS |= {
     "progress": "trainkit.views.progress:Progress",

@@ -81,6 +81,80 @@ def classify(
     `metrics(true, predicted)` returns a dict of further metrics. The rest is as in `finetune`.
     """
 
+def dpo(
+    model: Any,
+    data: Any = None,
+    valid: Any = None,
+    *,
+    beta: float = 0.1,
+    loss: Literal['sigmoid', 'ipo', 'simpo', 'orpo'] = 'sigmoid',
+    gamma: float | None = None,
+    tokenizer: Any = None,
+    text: Any = None,
+    share_prefixes: Union[bool, Literal['auto']] = 'auto',
+    show_answers: int | str = 'auto',
+    encoding: str | None = None,
+    sep: str | None = None,
+    header: int | collections.abc.Sequence[str] | None = None,
+    quoted: bool | None = None,
+    sheet: str | None = None,
+    format: str | None = None,
+    steps: int | None = None,
+    epochs: float | None = None,
+    batch_size: int | None = None,
+    micro_batch_size: int | str = 'auto',
+    max_length: int | None = None,
+    shuffle: bool = True,
+    seed: int = 0,
+    workers: int | None = None,
+    optimizer: str | collections.abc.Callable | torch.optim.optimizer.Optimizer = 'auto',
+    optimizer_options: dict | None = None,
+    lr: float | None = None,
+    betas: collections.abc.Sequence[float] | None = None,
+    weight_decay: float | None = None,
+    rates: dict | None = None,
+    freeze: collections.abc.Iterable[str] = (),
+    schedule: str | collections.abc.Callable | None = None,
+    warmup: float | None = None,
+    min_lr: float = 0.0,
+    clip: float | None = 1.0,
+    ema: float | None = None,
+    device: str | torch.device = 'auto',
+    precision: str = 'auto',
+    int16: bool | str = 'auto',
+    threads: int | None = None,
+    processes: int = 1,
+    shard: bool = False,
+    fast: bool = True,
+    activation_checkpointing: bool = False,
+    lora: Any = None,
+    quantize: str | None = None,
+    eval_every: int | str | None = None,
+    save_every: int | str | None = None,
+    metric: str | None = None,
+    direction: str | None = None,
+    keep: int | str = 2,
+    patience: int | None = None,
+    min_delta: float = 0.0,
+    out: str | os.PathLike | None = None,
+    name: str | None = None,
+    tags: collections.abc.Iterable[str] = (),
+    note: str | None = None,
+    resume: bool = False,
+    background: bool = False,
+    progress: bool = True,
+    trackers: collections.abc.Iterable[str] = (),
+    callbacks: Any = (),
+    config: trainkit.core.settings.Config | None = None,
+) -> trainkit.runs.run.Run:
+    """Tune a causal language model on rows with a prompt, a `chosen` answer and a `rejected` one.
+
+    `model` is a Hub name, a folder, an earlier run, or an object with `tokenizer`. `data` is whatever `read_data`
+    reads, by default plain and rude answers about Python's library. `valid` is data, a share to hold out, or 0.
+    `beta` scales the answers' scores, and `gamma` is the margin that "simpo" aims for, by default 0.5. `text` names
+    the columns of the prompt and the two answers. `batch_size` counts pairs. The settings are those of `Config`.
+    """
+
 def finetune(
     model: Any,
     data: Any = None,
@@ -228,6 +302,85 @@ def fit(
     `collate(rows)` makes a batch.
     """
 
+def grpo(
+    model: Any,
+    data: Any = None,
+    valid: Any = None,
+    *,
+    reward: Any = None,
+    reward_weights: collections.abc.Sequence[float] | None = None,
+    generations: int = 8,
+    max_new_tokens: int | None = None,
+    temperature: float = 1.0,
+    beta: float = 0.0,
+    tokenizer: Any = None,
+    text: str | None = None,
+    share_prefixes: Union[bool, Literal['auto']] = 'auto',
+    encoding: str | None = None,
+    sep: str | None = None,
+    header: int | collections.abc.Sequence[str] | None = None,
+    quoted: bool | None = None,
+    sheet: str | None = None,
+    format: str | None = None,
+    steps: int | None = None,
+    epochs: float | None = None,
+    batch_size: int | None = None,
+    micro_batch_size: int | str = 'auto',
+    max_length: int | None = None,
+    shuffle: bool = True,
+    seed: int = 0,
+    workers: int | None = None,
+    optimizer: str | collections.abc.Callable | torch.optim.optimizer.Optimizer = 'auto',
+    optimizer_options: dict | None = None,
+    lr: float | None = None,
+    betas: collections.abc.Sequence[float] | None = None,
+    weight_decay: float | None = None,
+    rates: dict | None = None,
+    freeze: collections.abc.Iterable[str] = (),
+    schedule: str | collections.abc.Callable | None = None,
+    warmup: float | None = None,
+    min_lr: float = 0.0,
+    clip: float | None = 1.0,
+    ema: float | None = None,
+    device: str | torch.device = 'auto',
+    precision: str = 'auto',
+    int16: bool | str = 'auto',
+    threads: int | None = None,
+    processes: int = 1,
+    shard: bool = False,
+    fast: bool = True,
+    activation_checkpointing: bool = False,
+    lora: Any = None,
+    quantize: str | None = None,
+    eval_every: int | str | None = None,
+    save_every: int | str | None = None,
+    metric: str | None = None,
+    direction: str | None = None,
+    keep: int | str = 2,
+    patience: int | None = None,
+    min_delta: float = 0.0,
+    out: str | os.PathLike | None = None,
+    name: str | None = None,
+    tags: collections.abc.Iterable[str] = (),
+    note: str | None = None,
+    resume: bool = False,
+    background: bool = False,
+    progress: bool = True,
+    trackers: collections.abc.Iterable[str] = (),
+    callbacks: Any = (),
+    config: trainkit.core.settings.Config | None = None,
+) -> trainkit.runs.run.Run:
+    """Tune a causal language model on prompts, so that its answers earn more reward.
+
+    `reward` is a function `(prompts, completions, **columns)` that returns a number for each completion, the name
+    of a built-in one, or a list of those, which are added up with `reward_weights`. Each prompt gets `generations`
+    answers of at most `max_new_tokens`, by default 128. `beta` weighs a KL term that keeps the model near its start.
+
+    `model` is a Hub name, a folder, an earlier run, or an object with `tokenizer`. `data` is whatever `read_data`
+    reads, by default easy questions with their own reward. `valid` is data, a share to hold out, or 0. `text` names
+    the column of prompts. `batch_size` counts prompts. The settings are those of `Config`.
+    """
+
 def pretrain(
     data: Any = None,
     valid: Any = None,
@@ -236,9 +389,12 @@ def pretrain(
     layers: int = 4,
     heads: int = 4,
     width: int = 128,
-    architecture: Any = 'gpt2',
+    architecture: Any = None,
     vocab_size: int = 4096,
     text: str | None = None,
+    preset: str | None = None,
+    loss: Any = None,
+    label_smoothing: float = 0.0,
     encoding: str | None = None,
     sep: str | None = None,
     header: int | collections.abc.Sequence[str] | None = None,
@@ -296,8 +452,9 @@ def pretrain(
     """Train a causal language model from scratch, by default on Python's language reference.
 
     `tokenizer` is "char", "bpe" (learned from the data, with `vocab_size` tokens), a Hub name or an object.
-    `architecture` is "gpt2" or "llama" in the size given, any transformers config, or your own module from token ids
-    to logits. `max_length` is the context. A share in `valid` holds out the end of one text, or some of many documents.
+    `architecture` is "gpt2" (the default), "llama" or "qwen3" in the size given, any transformers config, or your own
+    module from token ids to logits. `max_length` is the context. A share in `valid` holds out the end of one text, or
+    some of many documents. `preset="fast"` chooses whatever you leave open so as to reach a low loss soon.
     """
 
 def self_train(

@@ -33,7 +33,7 @@ MOVED = {
     "demo": "recipes.demo",
     "estimates": "experiments.estimates",
     "figures": "views.figures",
-    "finetuning": "recipes.finetuning",
+    "finetuning": "recipes.finetuning recipes.preview",
     "folder": "runs.folder runs.logs runs.best",
     "formats": "data.names data.text_files data.spreadsheets data.json_files",
     "fused": "backends.cpu.fused backends.cpu.layers",

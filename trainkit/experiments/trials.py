@@ -62,7 +62,7 @@ def trial(task: Task, job: Job, start: bool = True) -> Iterator[Training]:
     """A training that records nothing. `start` calls the task's `on_start`, which may take a pass over its data."""
     with (
         seeded(job.config.seed),
-        Training(task, resolve(job.config, task), say=len, optimizer=job.optimizer) as training,
+        Training(task, resolve(job.config, task), say=len, optimizer=job.optimizer, schedule=job.schedule) as training,
     ):
         training.plan_memory()
         if start and hasattr(task, "on_start"):

@@ -137,6 +137,7 @@ class Hops(ChainTask):
     """A looped transformer on the k-hop task. Everything follows from the options and the seed."""
 
     recipe, offers, ends_in_eval = "looped", ("accuracy_by_depth", "plot_depth"), True
+    form = {"title": "Train a looped transformer", "call": "train_looped", "schedule": ("wsd", 100)}
 
     def __init__(self, config: Config, options: dict[str, Any]) -> None:
         self.options, hops, loops = options, options["hops"], options["loops"]

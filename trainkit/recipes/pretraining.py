@@ -6,74 +6,36 @@
 __all__ = ['Pretrain', 'pretrain']
 
 # %% ../../nbs/recipes/06_pretraining.ipynb #6e6bdf0a
-import copy
 from typing import Any, Self
 
 import numpy as np
 import torch
-import transformers
 from torch import nn
 
 from ..core.loop import Training
 from ..core.modules import logits_of, mode
-from ..core.settings import Config, SettingError, nearest
+from ..core.settings import Config, SettingError
 from ..data.corpus import Survey, Windows, tokenised
 from ..data.documents import corpus_windows, documents
 from ..data.sources import reading_parameters, take_reading
-from .language import Language
-from .models import length_limit, load_tokenizer, quiet
+from .answering import as_prompts
+from .architectures import fast_settings, fast_start, new_model
+from .language import Language, loss_options
+from .models import length_limit, load_tokenizer
 from ..runs.run import Run
 from ..runs.signatures import takes_settings
 from ..runs.train import train
-
-# %% ../../nbs/recipes/06_pretraining.ipynb #9579fcdc
-def _architecture(architecture: Any, layers: int, heads: int, width: int, tokenizer: Any, length: int) -> nn.Module:
-    if isinstance(architecture, nn.Module):
-        return architecture
-    ends = {
-        "vocab_size": len(tokenizer),
-        "bos_token_id": tokenizer.eos_token_id,
-        "eos_token_id": tokenizer.eos_token_id,
-    }
-    size = {
-        "num_hidden_layers": layers,
-        "num_attention_heads": heads,
-        "hidden_size": width,
-        "max_position_embeddings": length,
-    }
-    if isinstance(architecture, transformers.PretrainedConfig):
-        config = copy.deepcopy(architecture)
-        config.update(ends | {"pad_token_id": None})
-    elif width % heads:
-        raise SettingError(f"width={width} must be a multiple of heads={heads}.")
-    elif architecture == "gpt2":
-        config = transformers.GPT2Config(
-            **size, **ends, resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0, activation_function="gelu"
-        )
-    elif architecture == "llama":
-        config = transformers.LlamaConfig(
-            **size, **ends, intermediate_size=(width * 8 // 3 + 15) // 16 * 16, tie_word_embeddings=True
-        )
-    else:
-        raise SettingError(
-            f"architecture={architecture!r} is not 'gpt2', 'llama', a transformers config or a "
-            f"module.{nearest(architecture, ['gpt2', 'llama'])}"
-        )
-    with quiet():
-        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-
-# %% ../../nbs/recipes/06_pretraining.ipynb #9c9df8af
-def _check_logits(model: nn.Module, tokens: int) -> None:
-    ids = torch.zeros(1, 2, dtype=torch.long, device=next(model.parameters()).device)
-    with torch.no_grad(), mode(model, training=False):
-        if (outputs := logits_of(model, ids).shape[-1]) < tokens:
-            raise ValueError(f"The model gives {outputs} logits, but the tokenizer has {tokens} tokens.")
 
 # %% ../../nbs/recipes/06_pretraining.ipynb #6531d79c
 class Pretrain(Language):
     """Pretraining on windows of one long text."""
 
     recipe, rows_type, adaptable = "pretrain", Windows, False
+    form = {
+        "title": "Train a language model from scratch",
+        "columns": {"text": ["Text"]},
+        "choices": {"tokenizer": ["char", "bpe"], "architecture": ["gpt2", "llama", "qwen3"], "preset": ["fast"]},
+    }
 
     def __init__(self, config: Config, *parts: Any) -> None:
         super().__init__(config, *parts)
@@ -91,25 +53,33 @@ class Pretrain(Language):
         layers: int = 4,
         heads: int = 4,
         width: int = 128,
-        architecture: Any = "gpt2",
+        architecture: Any = None,
         vocab_size: int = 4096,
         text: str | None = None,
+        preset: str | None = None,
+        loss: Any = None,
+        label_smoothing: float = 0.0,
         **reading: Any,
     ) -> Self:
         if config.lora:
             raise SettingError("lora= adapts a pretrained model, and pretrain starts from nothing: use finetune.")
-        architecture = architecture if model is None else model
+        chosen, architecture = loss_options(loss, label_smoothing), architecture if model is None else model
         given = None if isinstance(architecture, str) else architecture
         length = length_limit(given, None, config.max_length, 64 if tokenizer == "char" else 128)
         defaults = {"steps": 1000, "batch_size": 16, "max_length": length}
+        if preset:
+            known = getattr(given, "config", given)
+            defaults |= fast_settings(config, getattr(known, "hidden_size", width), length)
         needed = (config.steps or defaults["steps"]) * (config.batch_size or defaults["batch_size"]) * length
         choice = tokenizer if tokenizer in ("char", "bpe") else load_tokenizer(None, tokenizer)
         tokenizer, rows, held = corpus_windows(
             data, valid, text, choice, vocab_size, length, needed, config.seed, reading
         )
-        model = _architecture(architecture, layers, heads, width, tokenizer, length)
-        _check_logits(model, len(tokenizer))
-        task = cls(config, model, tokenizer, rows, held, {"defaults": defaults})
+        model = new_model(architecture or ("qwen3" if preset else "gpt2"), layers, heads, width, tokenizer, length)
+        if preset and architecture is None:
+            fast_start(model)
+        task = cls(config, model, tokenizer, rows, held, {"defaults": defaults} | chosen)
+        task.functions |= {} if loss is None else {"loss": loss}
         sizes = f"{len(rows.tokens):,} training and {len(held.tokens) if held else 0:,} validation tokens"
         task.notes.insert(
             0,
@@ -129,7 +99,10 @@ class Pretrain(Language):
 
     def generate(
         self, prompt: Any, max_new_tokens: int = 200, temperature: float = 0.8, do_sample: bool = True, seed: int = 0
-    ) -> str:
+    ) -> Any:
+        prompts, single = as_prompts(prompt)
+        if not single:
+            return [self.generate(each, max_new_tokens, temperature, do_sample, seed) for each in prompts]
         # transformers' own generate cannot go past the model's positions, and a module of your own has none.
         tokenizer, generator = self.tokenizer, torch.Generator().manual_seed(seed)
         ids = tokenizer.encode(prompt or "\n", add_special_tokens=False) or [tokenizer.eos_token_id]
@@ -156,17 +129,26 @@ def pretrain(
     layers: int = 4,
     heads: int = 4,
     width: int = 128,
-    architecture: Any = "gpt2",
+    architecture: Any = None,
     vocab_size: int = 4096,
     text: str | None = None,
+    preset: str | None = None,
+    loss: Any = None,
+    label_smoothing: float = 0.0,
     **settings: Any,
 ) -> Run:
     """Train a causal language model from scratch, by default on Python's language reference.
 
     `tokenizer` is "char", "bpe" (learned from the data, with `vocab_size` tokens), a Hub name or an object.
-    `architecture` is "gpt2" or "llama" in the size given, any transformers config, or your own module from token ids
-    to logits. `max_length` is the context. A share in `valid` holds out the end of one text, or some of many documents.
+    `architecture` is "gpt2" (the default), "llama" or "qwen3" in the size given, any transformers config, or your own
+    module from token ids to logits. `max_length` is the context. A share in `valid` holds out the end of one text, or
+    some of many documents. `preset="fast"` chooses whatever you leave open so as to reach a low loss soon.
     """
+    if preset not in (None, "fast"):
+        raise SettingError(f"preset={preset!r} is not valid; it takes 'fast'.")
+    asked = vars(settings.get("config") or Config()) | settings
+    if preset and asked["optimizer"] == "auto" and not asked["shard"]:  # Muon needs whole matrices
+        settings["optimizer"] = "muon"
     if wrong := [
         name
         for name, size in {"layers": layers, "heads": heads, "width": width}.items()
@@ -174,5 +156,6 @@ def pretrain(
     ]:
         raise SettingError(f"{wrong[0]} takes a whole number from 1.")
     own = {"model" if isinstance(architecture, nn.Module) else "architecture": architecture} | take_reading(settings)
-    own |= {"layers": layers, "heads": heads, "width": width, "vocab_size": vocab_size}
+    own |= {"layers": layers, "heads": heads, "width": width, "vocab_size": vocab_size, "preset": preset}
+    own |= {"loss": loss, "label_smoothing": label_smoothing}
     return train(Pretrain.later(data=data, valid=valid, tokenizer=tokenizer, text=text, **own), **settings)
