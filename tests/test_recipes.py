@@ -20,7 +20,7 @@ from tiny import EXACT, ONE_SGD_STEP, animals, notes, same, saved, stop_at, tran
 from trainkit import Callback, LoopedTransformer, classify, open_run, pretrain, rowwise, self_train, train_looped
 
 
-@pytest.mark.parametrize(("family", "fast"), [("bert", True), ("distilbert", True), ("roberta", True), ("gpt2", False)])
+@pytest.mark.parametrize(("family", "fast"), [("bert", True), ("distilbert", True), ("roberta", True), ("gpt2", True)])
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_a_classifiers_gradient_is_that_of_plain_transformers(tokenizer, family, fast, checkpointing):
     model, rows, padding = transformer(family, labels=2, pad_token_id=1), animals(9), copy.deepcopy(tokenizer)

@@ -16,11 +16,18 @@ def classify(
     valid: Any = None,
     *,
     text: Any = None,
-    label: str | None = None,
+    label: Any = None,
     regression: bool | None = None,
     decimal: str | None = None,
+    multi_label: bool | None = None,
+    names: Any = None,
+    label_sep: str | None = None,
+    threshold: float | None = None,
     tokenizer: Any = None,
     metrics: collections.abc.Callable | None = None,
+    loss: collections.abc.Callable | None = None,
+    class_weight: Any = None,
+    label_smoothing: float = 0.0,
     encoding: str | None = None,
     sep: str | None = None,
     header: int | collections.abc.Sequence[str] | None = None,
@@ -78,7 +85,12 @@ def classify(
     """Train a classifier of texts or text pairs; fractional labels, or `regression=True`, make it a regression.
 
     `text` (a column, or two) and `label` are needed only if the columns cannot be told by their names.
-    `metrics(true, predicted)` returns a dict of further metrics. The rest is as in `finetune`.
+    `metrics(true, predicted)` returns a dict of further metrics. `class_weight` is "balanced" or a weight by label, and
+    `loss(logits, targets)` replaces the usual loss. The rest is as in `finetune`.
+
+    A row may have several labels: as a list, in a column each (`label=[...]`), or with `multi_label=True` in one cell,
+    parted by `label_sep`. `names` are the names of numbered labels. Thresholds are chosen on the validation data,
+    unless a `threshold` is given.
     """
 
 def dpo(
@@ -471,6 +483,9 @@ def self_train(
     label: str | None = None,
     tokenizer: Any = None,
     metrics: Any = None,
+    loss: Any = None,
+    class_weight: Any = None,
+    label_smoothing: float = 0.0,
     encoding: str | None = None,
     sep: str | None = None,
     header: int | collections.abc.Sequence[str] | None = None,

@@ -91,5 +91,6 @@ def looks_like_conll(path: Path, encoding: str | None) -> bool:
     last = columns.columns[-1]
     if len(columns.names) < 2 or columns.fit < 0.9 or not last:
         return False
-    sentences = any(not line.strip() for line in sample[:-1]) and not any(" " in cell for cell in last)
+    blanks = sum(not line.strip() for line in sample[:-1])
+    sentences = 0 < 2 * blanks <= len(last) and len(set(last)) < len(last) and not any(" " in cell for cell in last)
     return sentences or columns.numbered or bool(columns.entities) and len(last) > 1

@@ -17,7 +17,7 @@ from .columns import Columns
 from .labelled_rows import labelled_rows
 from .list_cells import as_list, label_names, named
 from .names import SYNONYMS
-from .rows import Notes, Row
+from .rows import Notes, Row, is_error
 
 # %% ../../nbs/data/42_label_sets.ipynb #057b0060
 _COLUMNS = ["labels", "label", "tags", "categories", "classes", "topics", "genres", "emotions"]
@@ -127,10 +127,12 @@ def label_set_rows(dataset: Any, form: dict[str, Any]) -> Dataset:
         if not (row["text"] + row.get("text_pair", "")).strip():
             return "no text"
         cell = cells[row["row"] - 1]
-        return "no label" if cell is None else row | {"labels": list(dict.fromkeys(map(kind, read(cell))))}
+        if cell is None or any(map(is_error, cell if isinstance(cell, tuple) else [cell])):
+            return "no label"
+        return row | {"labels": list(dict.fromkeys(map(kind, read(cell))))}
 
     labels = List(Value("int64" if numbers else "string"))
-    return texts.convert(Features({**texts.dataset.features, "labels": labels}), change)
+    return texts.convert(Features({**texts.dataset.features, "labels": labels}), change, errors=False)
 
 
 def _listed(cell: Any) -> list:

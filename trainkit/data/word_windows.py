@@ -64,7 +64,7 @@ def tokenise_words(rows: Any, tokenizer: Any, labels: Sequence[str], max_length:
                         f"{Notes.of(rows).place(row)}: the model was not trained with the tag {unknown[0]!r}."
                     )
                 pieces = [ids[:room] for ids in pieces]
-                counts["in_windows"] += sum(map(len, pieces)) > room
+                counts["longer than max_length, and covered in windows"] += sum(map(len, pieces)) > room
                 for held, judged in windows(list(map(len, pieces)), room):
                     ids = [*before, *(piece for word in held for piece in pieces[word]), *after]
                     firsts = np.cumsum([len(before), *(len(pieces[word]) for word in held)])

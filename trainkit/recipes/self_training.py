@@ -44,6 +44,7 @@ class SelfTrain(InRounds):
     """Rounds of classification, each on the labelled rows and the guesses of the round before."""
 
     recipe = "self_train"
+    form = Classify.form | {"title": "Classify, with unlabelled text too"}
     inner: Classify
 
     def __init__(self, inner: Classify, pool: Any) -> None:
@@ -63,6 +64,8 @@ class SelfTrain(InRounds):
         **arguments: Any,
     ) -> Self:
         inner = Classify.prepare(config, model, data, valid, regression=False, **arguments)
+        if not isinstance(inner, Classify):
+            raise ValueError("self_train takes one label a row, and these rows have several. Use classify.")
         if inner.valid is None:
             raise ValueError("self_train needs validation data, to tell whether a round helped.")
         inner.options["plan"] = plan
@@ -70,7 +73,7 @@ class SelfTrain(InRounds):
 
     @classmethod
     def keywords(cls) -> set[str]:
-        return super().keywords() | Classify.keywords() - {"regression"}
+        return super().keywords() | Classify.keywords() - {"regression", "names", "label_sep", "threshold"}
 
     @classmethod
     def unstored(cls) -> set[str]:
@@ -156,6 +159,9 @@ def self_train(
     label: str | None = None,
     tokenizer: Any = None,
     metrics: Any = None,
+    loss: Any = None,
+    class_weight: Any = None,
+    label_smoothing: float = 0.0,
     **settings: Any,
 ) -> Run:
     """`classify` on `labeled`, then in up to `rounds` more rounds with the model's own labels for `unlabeled`.
@@ -180,6 +186,7 @@ def self_train(
         raise ValueError("self_train needs both labeled= and unlabeled= rows.")
     plan = {"rounds": rounds, "threshold": threshold, "top": top or 0.7, "finish": finish}
     own = {"text": text, "label": label, "tokenizer": tokenizer, "metrics": metrics} | take_reading(settings)
+    own |= {"loss": loss, "class_weight": class_weight, "label_smoothing": label_smoothing}
     return train(
         SelfTrain.later(model=model, data=labeled, valid=valid, unlabeled=unlabeled, plan=plan, **own), **settings
     )
