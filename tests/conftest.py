@@ -26,6 +26,7 @@ def pytest_collection_modifyitems(config, items):
 def scratch(tmp_path, tmp_path_factory, monkeypatch):
     """Each test starts in an empty folder, with an empty cache of datasets and the same random numbers."""
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path_factory.mktemp("cache"))
+    monkeypatch.setattr("trainkit.runs.folder.ADDRESSES", tmp_path_factory.mktemp("addresses") / "folders.jsonl")
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
 

@@ -1,6 +1,7 @@
 """The package as a whole: its layers, its import, its wheel and its manual."""
 
 import ast
+import copy
 import json
 import re
 import shutil
@@ -16,6 +17,7 @@ from unittest.mock import patch
 import ipywidgets
 import pytest
 from tiny import EXACT, animals, mlp, pairs, points, saved, transformer
+from transformers import T5Config, T5ForConditionalGeneration
 
 import trainkit
 
@@ -176,9 +178,13 @@ PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_examples_in_the_manual_run(page, tokenizer):
     """Tiny models in folders of the same names stand in for those of the Hub."""
-    for name in ("distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M"):
-        saved(transformer("llama", max_position_embeddings=512), tokenizer, name)
-    saved(transformer("bert", labels=2), tokenizer, "distilbert/distilbert-base-uncased")
+    for name in ("distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"):
+        saved(transformer("llama", max_position_embeddings=1024), tokenizer, name)
+    (masking := copy.deepcopy(tokenizer)).mask_token = "<turn>"
+    for name in ("distilbert/distilbert-base-uncased", "sentence-transformers/all-MiniLM-L6-v2"):
+        saved(transformer("bert", labels=2), masking, name)
+    shape = {"vocab_size": 320, "d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 1, "num_heads": 4}
+    saved(T5ForConditionalGeneration(T5Config(**shape, decoder_start_token_id=0)), tokenizer, "google-t5/t5-small")
     Path("my_data.jsonl").write_text("\n".join(map(json.dumps, pairs(20))))
     Path("reviews.csv").write_text("text,label\n" + "".join(f"{row['text']},{row['label']}\n" for row in animals()))
     Path("corpus.txt").write_text("to be, or not to be\n" * 200)

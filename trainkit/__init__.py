@@ -12,7 +12,7 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from . import optim as optim, core as core, runs as runs, data as data, backends as backends, recipes as recipes, experiments as experiments, views as views
-    from ._calls import grpo as grpo, dpo as dpo, classify as classify, finetune as finetune, fit as fit, pretrain as pretrain, self_train as self_train, train as train, train_looped as train_looped
+    from ._calls import tag as tag, grpo as grpo, dpo as dpo, classify as classify, finetune as finetune, fit as fit, pretrain as pretrain, self_train as self_train, train as train, train_looped as train_looped
     from .optim import make_optimizer as make_optimizer, list_optimizers as list_optimizers, register_optimizer as register_optimizer, make_schedule as make_schedule
     from .core.callbacks import Callback as Callback
     from .core.checkpoint import save_checkpoint as save_checkpoint, load_checkpoint as load_checkpoint
@@ -86,6 +86,7 @@ _MODULES = {
     "grpo": "recipes.reinforcement",
     "sweep": "experiments.sweeps",
     "open_sweep": "experiments.sweep_folder",
+    "tag": "recipes.tagging",
 }
 __all__ = sorted(_MODULES)
 
@@ -99,6 +100,10 @@ RECIPES |= {
     "looped": "trainkit.recipes.hops:Hops",
     "dpo": "trainkit.recipes.preferences:Dpo",
     "grpo": "trainkit.recipes.reinforcement:Grpo",
+    "tag": "trainkit.recipes.tagging:Tag",
+    "multi_label": "trainkit.recipes.multi_label:MultiLabel",
+    "seq2seq": "trainkit.recipes.seq2seq:Seq2Seq",
+    "masked_words": "trainkit.recipes.masked_words:MaskedWords",
 }
 VIEWS |= {
     "progress": "trainkit.views.progress:Progress",

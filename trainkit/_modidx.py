@@ -1506,6 +1506,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                 'trainkit/experiments/sweep_trials.py'),
                                                    'trainkit.experiments.sweep_trials._train': ( 'experiments/sweep_trials.html#_train',
                                                                                                  'trainkit/experiments/sweep_trials.py'),
+                                                   'trainkit.experiments.sweep_trials._watched': ( 'experiments/sweep_trials.html#_watched',
+                                                                                                   'trainkit/experiments/sweep_trials.py'),
                                                    'trainkit.experiments.sweep_trials.work': ( 'experiments/sweep_trials.html#work',
                                                                                                'trainkit/experiments/sweep_trials.py')},
             'trainkit.experiments.sweeps': { 'trainkit.experiments.sweeps.Call': ( 'experiments/sweeps.html#call',

@@ -11,7 +11,7 @@ import gc
 import math
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import nn
@@ -19,7 +19,7 @@ from torch import nn
 from ..core.defaults import resolve
 from ..core.loop import Training
 from ..core.placement import release
-from ..core.settings import SettingError
+from ..core.settings import Config, SettingError
 from ..core.task import Task
 from .spaces import CHECKS, is_poor, next_point
 from .sweep_folder import ENDED, Ledger, labelled, ranking
@@ -29,18 +29,16 @@ from ..runs.rounds import InRounds
 from ..runs.run import Run, start
 
 # %% ../../nbs/experiments/07_sweep_trials.ipynb #ed833d54
-_OF_THE_LOOP = {
-    "optimizer",
-    "optimizer_options",
-    "lr",
-    "rates",
-    "betas",
-    "weight_decay",
-    "schedule",
-    "warmup",
-    "min_lr",
-}
-_OF_THE_LOOP |= {"clip", "micro_batch_size", "shuffle", "ema", "patience", "min_delta", "eval_every", "out", "resume"}
+def _watched(config: Config, read: set[str]) -> Config:
+    """The same settings, which add to `read` the name of each one that is looked at."""
+
+    def look(self: Config, name: str) -> Any:
+        read.update(vars(config) if name in ("__dict__", "__dataclass_fields__") else [name])
+        return object.__getattribute__(self, name)
+
+    watched = copy.copy(config)
+    object.__setattr__(watched, "__class__", type("Config", (Config,), {"__getattribute__": look}))
+    return watched
 
 
 @dataclass(frozen=True)
@@ -54,7 +52,12 @@ class _Built(Job):
 
 
 def _same(first: Any, second: Any) -> bool:
-    return first is second or isinstance(first, str | int | float) and type(first) is type(second) and first == second
+    if first is second or type(first) is not type(second):
+        return first is second
+    if isinstance(first, list | tuple | dict):
+        pairs = zip(first.items(), second.items()) if isinstance(first, dict) else zip(first, second)
+        return len(first) == len(second) and all(_same(*pair) for pair in pairs)
+    return isinstance(first, str | int | float) and first == second
 
 
 class Tasks:
@@ -63,24 +66,21 @@ class Tasks:
     def __init__(self) -> None:
         self.job: Any = None
         self.task: Any = None
+        self.read: set[str] = set()
 
     def _serves(self, job: Job) -> bool:
-        if self.task is None or job.source is not self.job.source or job.arguments.keys() != self.job.arguments.keys():
+        if self.task is None or job.source is not self.job.source or not _same(job.arguments, self.job.arguments):
             return False
-        data = job.arguments.get("data")
-        sized = data is None or hasattr(data, "__len__") or hasattr(data, "__fspath__")
-        whole = sized and not job.arguments.get("streaming")
-        free = _OF_THE_LOOP | ({"steps", "epochs", "batch_size"} if whole else set())
-        before = asdict(self.job.config)
-        changed = {name for name, value in asdict(job.config).items() if value != before[name]}
-        return changed <= free and all(_same(value, self.job.arguments[name]) for name, value in job.arguments.items())
+        return all(
+            value == getattr(self.job.config, name) for name, value in vars(job.config).items() if name in self.read
+        )
 
     def ready(self, job: Job) -> Job:
         """The job with a task whose model nothing else holds, and with evaluations often enough to judge it."""
-        if isinstance(job.source, Task) or not self._serves(job):
-            self.job, self.task = job, None  # the old model must go before the new one comes
+        if not self._serves(job):
+            self.job, self.task, self.read = job, None, set()  # the old model must go before the new one comes
             own = {n: copy.deepcopy(value) for n, value in job.arguments.items() if isinstance(value, nn.Module)}
-            self.task = replace(job, arguments=job.arguments | own).task()
+            self.task = replace(job, arguments=job.arguments | own, config=_watched(job.config, self.read)).task()
         task, self.task = self.task, None if isinstance(self.task, InRounds) else self.task
         if (first := task.inner if isinstance(task, InRounds) else task).valid is None:
             raise SettingError("A sweep compares its trials on validation data: pass valid=.")

@@ -27,7 +27,10 @@ from ..runs.rounds import InRounds
 def _guess_recipe(model: Any, keywords: dict[str, Any]) -> str:
     if isinstance(model, nn.Module) and "tokenizer" not in keywords:
         return "fit"
-    return "classify" if "label" in keywords or "SequenceClassification" in type(model).__name__ else "finetune"
+    if "TokenClassification" in (kind := type(model).__name__):
+        return "tag"
+    labelled = keywords.keys() & {"label", "multi_label", "class_weight"} or "SequenceClassification" in kind
+    return "classify" if labelled else "finetune"
 
 
 def trial_job(model: Any, data: Any, recipe: Any, keywords: dict[str, Any], copier: Callable = copy.deepcopy) -> Job:
