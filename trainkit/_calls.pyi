@@ -182,6 +182,10 @@ def finetune(
     loss: Any = None,
     label_smoothing: float = 0.0,
     share_prefixes: Union[bool, Literal['auto']] = 'auto',
+    prefix: str | None = None,
+    max_target_length: int | None = None,
+    join_targets: bool = False,
+    mask_share: float = 0.15,
     encoding: str | None = None,
     sep: str | None = None,
     header: int | collections.abc.Sequence[str] | None = None,
@@ -247,7 +251,11 @@ def finetune(
     of at most `max_new_tokens`. `show_answers` is how many answers are recorded.
 
     `loss` and `label_smoothing` change the cross entropy. `share_prefixes` computes what rows have in common at their
-    start only once. The settings are the fields of `Config`.
+    start only once.
+
+    An encoder-decoder such as T5 learns a target from a source, with `prefix` before each source and at most
+    `max_target_length` tokens. A list in a target is several references, unless `join_targets`. An encoder such as
+    BERT learns masked words, a `mask_share` of its tokens. The settings are the fields of `Config`.
     """
 
 def fit(

@@ -232,14 +232,18 @@ class Answering(Questioned):
         )
         return answers if sharded else [answer for part in ranks.gather(answers) for answer in part]
 
-    def measure(self, training: Any, data: Any) -> dict[str, Any]:
+    def measure(self, training: Any, data: Any) -> dict[str, Any] | None:
         if None in self.options.get("metrics", ()) and all(isinstance(metric, str) for metric in self.metrics):
             warnings.warn(
                 "This run had a metric of your own: pass it again, as open_run(folder, metrics=...).", stacklevel=1
             )
         if not self.metrics or not (questions := getattr(data, "questions", None)):
             return {}
-        answers = self._answers(training, questions, max_new_tokens=self.answer_limit(questions))
+        # An order to stop can be heard in the middle of an answer only where no other process has to agree.
+        enough = (lambda new: training.give_up()) if training.ranks.size == 1 else None
+        answers = self._answers(training, questions, max_new_tokens=self.answer_limit(questions), enough=enough)
+        if training.give_up():
+            return None
         if data is next(iter(_by_name(self.valid).values()), None):
             self._scored = questions, answers
         return score_answers(self.metrics, [each["reference"] for each in questions], answers)

@@ -17,9 +17,8 @@ from safetensors.torch import load_file
 
 from ..core.checkpoint import checksum
 from ..core.hardware import PRECISIONS
-from ..core.modules import blocks, unwrapped
+from ..core.modules import blocks, twin, unwrapped
 from ..core.settings import SettingError, nearest
-from .adapters import twin
 from .merging import plain_copy
 from .models import ADAPTED_CONFIG, computing, from_pretrained, positions, quiet
 

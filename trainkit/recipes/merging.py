@@ -13,8 +13,7 @@ import torch
 import transformers
 from torch import nn
 
-from ..core.modules import unwrapped
-from .adapters import twin
+from ..core.modules import twin, unwrapped
 
 # %% ../../nbs/recipes/26_merging.ipynb #cc11bef7
 def plain_copy(model: Any, dtype: torch.dtype = torch.float32, share: bool = True) -> Any:

@@ -131,6 +131,13 @@ def load_model(kind: str, name: Any, config: Config, **options: Any) -> tuple[nn
         options["device_map"] = {"": device.name}
     model, report = from_pretrained(kind, name, output_loading_info=True, use_kernels=False, **options)
     new = {*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}
+    packed = {
+        name for name, layer in model.named_modules() if f"{name}.weight" in new and hasattr(layer, "quant_state")
+    }
+    if packed and config.quantize:  # a new layer has to train, so it cannot be in 4 bits
+        del model
+        options["quantization_config"].llm_int8_skip_modules += sorted(packed)
+        model = from_pretrained(kind, name, use_kernels=False, **options)
     keep_trainable(model)
     return model if config.shard else model.to(device.name), new
 

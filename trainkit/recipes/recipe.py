@@ -41,7 +41,8 @@ from trainkit.recipes.models import (
     quiet,
     skeleton,
 )
-from .storing import fingerprints, has_changed, is_folder, store_model, stored_model
+from .storing import check_base, has_changed, is_folder, store_model, stored_model
+from ..runs.folder import Folder
 from ..runs.run import Run, open_run
 
 # %% ../../nbs/recipes/03_recipe.ipynb #d0d53175
@@ -129,13 +130,12 @@ class Loaded(Task):
             place = str(Path(source).expanduser().absolute()) if is_folder(source) else os.fspath(source)
             revision = None if is_folder(source) else getattr(model.config, "_commit_hash", None)
             options |= {"name": os.fspath(given), "origin": place, "revision": revision}
-        options.setdefault("weights", checksum(model.get_input_embeddings().weight[:64].bfloat16()))
+        if model.dtype != torch.float16:  # rounding twice would give another sum
+            options.setdefault("weights", checksum(model.get_input_embeddings().weight[:64].bfloat16()))
         return model, new
 
     def _adapt(self, lora: Any, new: Collection[str]) -> None:
         base, options = self.model, self.options
-        self.base_identity = fingerprints(base, options.setdefault("new", sorted(new)))
-        options.setdefault("base_identity", self.base_identity)
         if "adapter" not in options:
             tokens = [] if "lora" in options else self.tokens_to_learn()
             needed = {"modules_to_save": new_modules(new, self.lora_task), "trainable_token_indices": tokens}
@@ -187,7 +187,6 @@ class Stored(Loaded):
 
     rows_type: ClassVar[Any] = TokenRows
     folder: Path | None = None  # where it is stored
-    base_identity: dict[str, str] = {}
     on_own_copy = False  # whether its base is the folder's copy, without the user having said so
 
     def identity(self) -> dict[str, str]:
@@ -197,7 +196,7 @@ class Stored(Loaded):
                 f"with the run's own copy of the first ones, use open_run(folder, model={str(self.source)!r})."
             )
         pretrained = {"pretrained model": self.options["weights"]} if "weights" in self.options else {}
-        return super().identity() | pretrained | self.base_identity
+        return super().identity() | pretrained
 
     def describe(self) -> dict[str, Any]:
         described, options = super().describe(), self.options
@@ -243,28 +242,27 @@ class Stored(Loaded):
 
     @classmethod
     def reopen(cls, config: Config, folder: Path, model: Any = None, **functions: Any) -> Self:
-        options = {"name": None, "adapter": {}} | json.loads((folder / "recipe.json").read_text())
+        options = json.loads((folder / "recipe.json").read_text())
         if stored := model is None or is_named(model) and not (config.lora and _is_elsewhere(model, folder, options)):
             model = stored_model(cls.kind, config, folder, options)
         train, valid = (cls.rows_type.load(folder / name) for name in ("train", "valid"))
         if names := options.get("valid_names"):
             valid = {name: cls.rows_type.load(folder / f"valid-{n}") for n, name in enumerate(names)}
+        options = {"name": None, "adapter": {}} | options  # as it was in runs that did not store these
         task = cls(config, model, from_pretrained("AutoTokenizer", folder), train, valid, options)
         task.functions, task.folder, task.on_own_copy = functions, folder, stored and model == folder / "base"
-        if any(task.base_identity.get(key, then) != then for key, then in options.get("base_identity", {}).items()):
-            given = model if is_named(model) else "this model"
-            raise ValueError(
-                f"This run's adapter was trained on other base weights than those of {given}. "
-                "Say where its base is with open_run(folder, model=...)."
+        if config.lora and not stored:
+            check_base(
+                task.model, Folder(folder.parent).info.get("identity", {}), model if is_named(model) else "this model"
             )
         return task
 
 
 def _is_elsewhere(name: Any, folder: Path, options: dict[str, Any]) -> bool:
     """Whether a name is a new place for an adapter's base, and not just what the run's own call said."""
-    if options["name"] is None and "base_identity" not in options:  # an older run, which cannot check it
-        return not ((folder / "base").exists() or options.get("base") == name)
-    return os.fspath(name) != options["name"]
+    if "name" in options:
+        return os.fspath(name) != options["name"]
+    return not ((folder / "base").exists() or options.get("base") == name)
 
 # %% ../../nbs/recipes/03_recipe.ipynb #5d94464a
 class Recipe(Stored):
@@ -281,7 +279,7 @@ class Recipe(Stored):
             kept = {name: value for name, value in own.items() if name not in SAMPLING and not name.startswith("_")}
             pad = self.tokenizer.pad_token_id
             ends = {"eos_token_id": self.stops, "pad_token_id": self.stops[0] if pad is None else pad}
-            model.generation_config = transformers.GenerationConfig(**kept | ends)
+            model.generation_config = transformers.GenerationConfig(**kept | ends, do_sample=False)
 
     def export(
         self,
