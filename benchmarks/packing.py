@@ -57,7 +57,8 @@ def side(name: str, ours: bool, arguments: argparse.Namespace) -> Training:
         recipe, rows = FAMILIES[name][0], list(read_data(arguments.data / "gpteacher_codegen").select(range(200)))
         if recipe is Classify:  # the labels mean nothing, as only time is measured
             rows = [{"text": row["instruction"] + row["response"], "label": "ab"[n % 2]} for n, row in enumerate(rows)]
-        task = recipe.prepare(config, random_model(name, arguments.layers), rows, 0, tokenizer=SMOL)
+        alone = {"share_prefixes": False} if recipe is Finetune else {}  # so that packing is all that differs
+        task = recipe.prepare(config, random_model(name, arguments.layers), rows, 0, tokenizer=SMOL, **alone)
     if task.fast != config.fast:
         raise SystemExit(f"{name} was not packed: {task.notes}")
     return Training(task, resolve(config, task))
