@@ -2,12 +2,15 @@
 
 import asyncio
 import os
+import shutil
 import signal
 import time
+from contextlib import suppress
 
 import psutil
 import pytest
 from jupyter_client.manager import start_new_kernel
+from test_owning import contents
 from tiny import EXACT, mlp, pairs, points, same, saved, transformer, until, untimed
 
 from trainkit import RunError, finetune, fit, list_runs, open_run
@@ -48,6 +51,31 @@ def test_steering_a_kill_and_a_sigterm():
     os.kill(run.pid, signal.SIGTERM)
     assert run.wait(60).status == "stopped" and {record["lr"] for record in run.history[paused_at:]} == {0.123}
     assert [record["step"] for record in run.history] == list(range(1, len(run.history) + 1))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("started", [False, True], ids=["starting", "training"])
+def test_a_worker_whose_folder_is_replaced_ends_and_writes_nothing(started):
+    old = fit(mlp(), points(), save_every=5, **ENDLESS)
+    until(lambda: len(old.history) >= 20 * started)
+    (worker := psutil.Process(old.pid)).suspend()
+    try:
+        shutil.rmtree("run")
+        before = contents(fit(mlp(), points(), steps=4, out="run", **EXACT).folder)
+        worker.resume()
+        until(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE)
+    finally:
+        with suppress(psutil.Error):
+            worker.kill()
+    assert contents("run") == before and "another run" in old.reason
+
+
+@pytest.mark.long
+def test_a_resume_that_a_worker_refuses_leaves_the_run_finished():
+    run = fit(mlp(), points(), steps=2, out="run", **EXACT)
+    with pytest.raises(RunError, match="train nothing"):
+        run.resume(lr=0.5, background=True).wait(120)
+    assert open_run("run").wait(0).status == "finished" and run.config.lr == 0.001
 
 
 def test_a_workers_error_arrives_with_its_traceback():

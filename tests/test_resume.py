@@ -157,6 +157,18 @@ def test_steps_rate_and_micro_batch_may_change_and_a_manual_rate_is_kept():
     assert [record["lr"] for record in run.history] == [0.1, 0.1, 0.2, 0.3, 0.3, 0.4]
 
 
+def test_an_average_and_a_schedule_of_your_own_resume_and_branch_exactly():
+    settings = SETTINGS | {"ema": 0.5, "schedule": lambda step: 1 / (1 + step), "keep": "all", "save_every": 4}
+    whole = fit(mlp(), points(), **settings)
+    run = fit(mlp(), points(), callbacks=[stop_at(5)], **settings)
+    with pytest.raises(ValueError, match="pass it as schedule="):
+        open_run(run.folder, model=mlp(), data=points()).resume()
+    for again in (run.resume(), whole.branch(4)):
+        assert untimed(again) == untimed(whole)
+        same(again.model, whole.weights())
+    same(whole.model, whole.weights())
+
+
 def test_a_second_writer_is_refused():
     def intrude(training, record):
         assert [run.status for run in list_runs(".")] == ["running"]
@@ -174,15 +186,24 @@ def test_other_optimizers_resume_exactly(name):
     same(fit(mlp(width=2048), points(), out="run", resume=True, **settings).model, whole.model)
 
 
-def test_a_format_1_folder_opens_and_resumes():
-    """The fixture is never made again. `expected.json` is how its run went on when it was made."""
-    fixture = Path(__file__).parent / "fixtures/format-1"
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_folder_of_each_format_opens_and_resumes(version):
+    """A fixture is never made again. `expected.json` is how its run went on when it was made."""
+    fixture = Path(__file__).parent / f"fixtures/format-{version}"
     run, expected = (
         open_run(shutil.copytree(fixture / "run", "run")),
         json.loads((fixture / "expected.json").read_text()),
     )
     assert (run.status, len(run.history), run.best["step"]) == ("stopped", 5, 5)
     assert run.evaluate()["loss"] == pytest.approx(run.best["loss"], abs=1e-4)
-    run.resume()
-    assert [record["loss"] for record in run.history] == pytest.approx(expected["losses"], abs=1e-4)
+    assert (
+        run.info["model"]["name"] and run.info["data"]["train"]["rows"] == 18 and list_runs(".")[0].status == "stopped"
+    )
+    assert (run.folder / "run.json").read_bytes() == (fixture / "run/run.json").read_bytes()  # reading changes nothing
+    if version > 1:
+        assert (run.name, run.tags, run.kept) == ("fixture", ("old",), [0, 4, 5]) and run.tables["seen"][4]
+        assert run.evaluate(step=0)["loss"] == pytest.approx(run.evals[0]["loss"], abs=1e-4)
+    for each in (run.branch(4), run.resume()):
+        assert [record["loss"] for record in each.history] == pytest.approx(expected["losses"], abs=1e-4)
+        assert json.loads((each.folder / "run.json").read_text())["format"] == 2
     assert run.status == "finished" and isinstance(run.generate("say"), str)

@@ -6,20 +6,16 @@
 __all__ = ['copy_until', 'trim']
 
 # %% ../../nbs/runs/18_branches.ipynb #36f9c956
-import os
 import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from ..core.checkpoint import naming, read_checkpoint, save_checkpoint
+from ..core.checkpoint import copy_checkpoint, naming, read_checkpoint, remove_checkpoint, save_checkpoint
 from .folder import Folder
 
 # %% ../../nbs/runs/18_branches.ipynb #69c883b5
-def _share(source: str | Path, target: str | Path) -> None:
-    with suppress(OSError):  # another disk, or one that has no links
-        if str(source).endswith(".safetensors"):
-            return os.link(source, target)
-    shutil.copyfile(source, target)
+def _share(source: str, target: str) -> None:
+    (copy_checkpoint if source.endswith(".safetensors") else shutil.copyfile)(Path(source), Path(target))
 
 
 def copy_until(parent: Folder, step: int, branch: Folder, call: str) -> None:
@@ -27,11 +23,10 @@ def copy_until(parent: Folder, step: int, branch: Folder, call: str) -> None:
     info, kept = parent.info, parent.kept()
     log = parent.load([step], ["log"])["log"]
     with branch.writing(), naming(branch.path):
-        branch.checkpoint(step).parent.mkdir()
-        _share(kept[step], branch.checkpoint(step))
+        copy_checkpoint(kept[step], branch.checkpoint(step))
         for earlier in (each for each in kept if each < step):  # one of them may be the best
-            with suppress(FileNotFoundError):  # a live parent has just let it go
-                _share(kept[earlier], branch.path / kept[earlier].relative_to(parent.path))
+            with suppress(OSError):  # a live parent may just have let it go
+                copy_checkpoint(kept[earlier], branch.path / kept[earlier].relative_to(parent.path))
         if (parent.path / "recipe").exists():
             shutil.copytree(parent.path / "recipe", branch.path / "recipe", copy_function=_share)
         for old, new in [(parent.history, branch.history), (parent.tables, branch.tables)]:
@@ -52,10 +47,10 @@ def trim(root: Folder, weights: bool = True) -> None:
         for folder in [root, *rounds]:
             folder.describe(trimmed=True)
             for path in folder.path.glob("checkpoints/*.damaged"):
-                path.unlink()
+                remove_checkpoint(path)
             for step, path in folder.kept().items():
                 if not weights:
-                    path.unlink()
+                    remove_checkpoint(path)
                 elif step:  # the first has no optimizer state yet
                     save_checkpoint(path, **read_checkpoint(path, ["model"]))
             if not weights:

@@ -76,9 +76,8 @@ class Files:
 
     def write(self, name: str, content: dict[str, Any]) -> None:
         """Replace one of the JSON files."""
-        self.check()
         text = json.dumps(content, indent=1, default=str)
-        write_atomically(self.path / name, lambda partial: (partial.write_text(text), self.check()))
+        write_atomically(self.path / name, lambda partial: partial.write_text(text), self.check)
 
     @property
     def info(self) -> dict[str, Any]:

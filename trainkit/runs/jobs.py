@@ -66,6 +66,8 @@ class Job:
                 )
             settings["optimizer"] = f"custom:{getattr(own, '__name__', type(own).__name__)}"
         schedule = self.schedule if "schedule" not in settings else None
+        if hasattr(settings.get("schedule"), "optimizer"):
+            raise SettingError("A run makes its own scheduler: pass schedule=lambda optimizer: Yours(optimizer, ...).")
         if callable(settings.get("schedule")):
             schedule = settings["schedule"]
             settings["schedule"] = f"custom:{getattr(schedule, '__name__', type(schedule).__name__)}"

@@ -16,7 +16,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..core.callbacks import HOOKS, Callbacks
-from ..core.checkpoint import checksum, read_checkpoint, save_checkpoint
+from ..core.checkpoint import checksum, copy_checkpoint, read_checkpoint, remove_checkpoint, save_checkpoint
 from ..core.defaults import resolve
 from ..core.hardware import used_memory
 from ..core.loop import Training
@@ -47,8 +47,7 @@ class KeptTraining(Training):
         value = compute()
 
         def keep() -> None:
-            self.files.check()
-            save_checkpoint(path, value=value)
+            save_checkpoint(path, self.files.check, value=value)
             self.files.describe(once=[*self.files.info.get("once", []), name])
 
         self.ranks.first(keep)
@@ -80,7 +79,9 @@ class Journal:
         own = [task] if any(hasattr(task, name) for name in (*HOOKS, "state_dict")) else []
         self.callbacks = Callbacks([*own, *task.callbacks, *callbacks])
         self.trackers = Callbacks([Tracker(name, folder) for name in config.trackers if self.writes])
-        self.training = KeptTraining(task, self.config, self.ranks, say=self.say, optimizer=optimizer)
+        self.training = KeptTraining(
+            task, self.config, self.ranks, say=self.say, optimizer=optimizer, schedule=schedule
+        )
         self.training.files = folder
         self.evals: list[dict[str, Any]] = []
         self.last: dict[str, Any] = {}  # the latest update's record
@@ -200,20 +201,21 @@ def save(journal: Journal, final: bool = False) -> None:
             f"The weights are not finite at step {training.step}. Earlier checkpoints in {folder.path} are intact."
         )
     journal.ranks.first(folder.check)
-    state = training.state_dict()
+    state = training.state_dict(path := folder.checkpoint(training.step))
     log = {"evals": journal.evals, "last": journal.last, "commands": len(control.commands) if control.lr is None else 0}
-    slim = not training.step and journal.just_loaded and not config.shard and "trained" not in state
+    slim = not training.step and journal.just_loaded and not config.shard
 
     def write() -> None:
         parts = without_reloadable(state, journal.task) if slim else state
         folder.history.close(durable=True)  # a checkpoint must never be ahead of the history
-        folder.check()
-        save_checkpoint(folder.checkpoint(training.step), **parts, callbacks=journal.callbacks, log=log)
+        save_checkpoint(path, folder.check, **parts, callbacks=journal.callbacks, log=log)
         journal.event("checkpoint")
         for step in set(folder.checkpoints()) - {training.step, *journal.to_keep()}:
             folder.check()
             with suppress(OSError):  # a reader may have it open; the next save tries again
-                folder.checkpoint(step).unlink() if step else folder.checkpoint(0).replace(folder.initial)
+                if not step:
+                    copy_checkpoint(folder.checkpoint(0), folder.initial)
+                remove_checkpoint(folder.checkpoint(step))
 
     journal.ranks.first(write)
     journal.saved, journal.saved_at = journal.news, time.monotonic()

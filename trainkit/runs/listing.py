@@ -16,7 +16,7 @@ from typing import Any
 
 from ..core.settings import Config, SettingError, nearest
 from .files import RunError
-from .folder import addresses
+from .folder import remembered
 from .provenance import INCIDENTAL, LABELS
 from .run import Run
 
@@ -148,8 +148,7 @@ def list_runs(root: str | os.PathLike = "runs", *, everywhere: bool = False, **f
     """
     paths = list(_folders(Path(root).expanduser()))
     if everywhere:
-        noted = {Path(entry["folder"]) for entry in addresses().read() if entry["from"] == os.getcwd()}
-        paths += filter(_is_run, noted)
+        paths += filter(_is_run, remembered())
     runs = [Run(path) for path in {path.resolve(): path for path in reversed(paths)}.values()]
     filters = {"tags" if name == "tag" else name: wanted for name, wanted in filters.items()}
     rows = [(_choices(run) if filters else {}) | summary(run) for run in runs]

@@ -109,8 +109,7 @@ class Log(Reader):
         """Replace all records at once."""
         self.close()
         content = b"".join(map(_line, records))
-        self.guard()
-        write_atomically(self.path, lambda partial: (partial.write_bytes(content), self.guard()))
+        write_atomically(self.path, lambda partial: partial.write_bytes(content), self.guard)
 
     def close(self, durable: bool = False) -> None:
         """Let go of the file, if `durable` only once it is on disk."""

@@ -23,7 +23,7 @@ from ..core.evaluation import Evaluator
 from ..core.hardware import find_device
 from ..core.settings import BY_MACHINE, Config
 from ..core.task import Task
-from ..core.weights import load_weights
+from ..core.weights import base_identity, load_weights
 from .files import RunError
 from .jobs import Job, alone
 from .journal import made_whole
@@ -117,8 +117,9 @@ class Results(Weights):
         job = replace(self._reopening(), config=self._local_config(), optimizer=None)
         with alone():
             task = (job.on_a_copy() if copy else job).task(self._records)
-        then = self._records.info["identity"].get("frozen weights")
-        if then and task.identity().get("frozen weights", then) != then:
+        then = self._records.info["identity"]
+        now = base_identity(task.model) if task.only_trainable and not job.config.lora else {}
+        if any(then.get(name, value) != value for name, value in now.items()):
             raise RunError(
                 f"{self.folder} holds only the weights that trained, and the frozen ones have changed since."
             )
@@ -136,7 +137,10 @@ class Results(Weights):
         given = not self._loaded and self._step is None and bool(self._job and self._job.stored)
         if task is None or not intact or self._borrowed or version[0] != self._loaded[0]:
             task = self._build(copy=not given)
-        load_weights(task.model, made_whole(parts, task)["model"], task.only_trainable)
+        weights = made_whole(parts, task)["model"]
+        if not task.only_trainable and any(p.requires_grad and p.element_size() == 2 for p in task.model.parameters()):
+            task.model.float()  # what trained is in fp32, and would be rounded
+        load_weights(task.model, weights, task.only_trainable)
         task.model.eval()
         self._hold(task, version, parts["step"], borrowed=False)
         if self._step is None and not parts["step"] and self.latest:

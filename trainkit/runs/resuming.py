@@ -13,7 +13,7 @@ from typing import Any
 
 from ..core.backend import backend_for
 from ..core.batches import Batches, fingerprint, is_stream
-from ..core.checkpoint import naming
+from ..core.checkpoint import copy_checkpoint, naming, remove_checkpoint
 from ..core.hardware import pick_device
 from ..core.settings import Config, SettingError
 from ..core.task import Task
@@ -25,7 +25,7 @@ from .provenance import changed, first_account, later_account, relabel, surround
 
 # %% ../../nbs/runs/09_resuming.ipynb #f9851362
 FIXED: tuple[str, ...] = ("seed", "shuffle", "batch_size", "max_length", "lora", "quantize", "metric", "direction")
-FIXED += ("optimizer", "optimizer_options", "betas", "weight_decay", "ema", "freeze")
+FIXED += ("optimizer", "optimizer_options", "betas", "weight_decay", "rates", "freeze")
 
 
 def check_same(folder: Folder, then: dict[str, Any], now: dict[str, Any]) -> None:
@@ -54,7 +54,7 @@ def data_identity(train: Batches, valid: Any) -> dict[str, str]:
     return {"training data": fingerprint(train), "validation data": held}
 
 # %% ../../nbs/runs/09_resuming.ipynb #77ab6648
-PER_UPDATE = ("lr", "rates", "schedule", "warmup", "min_lr", "clip")
+PER_UPDATE = ("lr", "ema", "schedule", "warmup", "min_lr", "clip")
 
 
 def refuse_unused(folder: Folder, names: list[str]) -> None:
@@ -89,7 +89,7 @@ def begin(journal: Journal, identity: dict[str, str]) -> None:
         raise RunError(f"The checkpoints of {folder.path} are gone, so it cannot be resumed. Choose another out=.")
     training.plan_memory()
     if steps:
-        _take_up(journal, made_whole(folder.load(steps), task))
+        _take_up(journal, made_whole(folder.load(steps, lazy=True), task))
     else:
         ranks.first(lambda: store(task, folder))
     journal.control.catch_signals()
@@ -108,7 +108,8 @@ def store(task: Task, folder: Folder) -> None:
 
 def _take_up(journal: Journal, checkpoint: dict[str, Any]) -> None:
     journal.training.load_state_dict(checkpoint)
-    journal.callbacks.load_state_dict(checkpoint["callbacks"])
+    if checkpoint["callbacks"]:  # read again, as a callback may hold on to what it is given
+        journal.callbacks.load_state_dict(journal.folder.load([checkpoint["step"]], ["callbacks"])["callbacks"])
     journal.evals, journal.last = checkpoint["log"]["evals"], checkpoint["log"]["last"]
     if checkpoint["schedule"]["lr"] == journal.config.lr:
         journal.control.recall(checkpoint["log"]["commands"])
@@ -119,7 +120,8 @@ def _open(journal: Journal, identity: dict[str, str]) -> None:
     training, folder, repeat = journal.training, journal.folder, _is_repeat(journal)
     for step in folder.checkpoints():
         if step > training.step:  # kept for inspection, out of the way of the steps to be done again
-            folder.checkpoint(step).replace(folder.checkpoint(step).with_suffix(".damaged"))
+            copy_checkpoint(path := folder.checkpoint(step), path.with_suffix(".damaged"))
+            remove_checkpoint(path)
             journal.say(f"The checkpoint of step {step} is damaged; falling back to step {training.step}.")
     earlier = [record for record in folder.history.read() if record["step"] < training.step]
     folder.history.rewrite(earlier + [journal.last] * bool(journal.last))
@@ -161,7 +163,8 @@ def _announce(journal: Journal) -> None:
         warnings.warn(
             f"{device.label} only emulates {config.precision}; {device.precision} would be much faster.", stacklevel=1
         )
-    for note in [] if step else journal.task.notes:
+    told = {event.get("text") for event in journal.folder.events.read()} if step else set()
+    for note in (note for note in journal.task.notes if note not in told):
         journal.say(note)
     where = f"{device.name} ({device.label})" + f" with {size} processes" * (size > 1)
     how = backend_for(device.name).explain(journal.asked, config, device)

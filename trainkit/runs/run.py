@@ -25,9 +25,11 @@ from ..core.task import Task
 from ..core.weights import load_weights
 from ..registry import RECIPES, VIEWS, lookup
 from .branches import copy_until, trim
+from .cards import write_card
 from .exports import write_export
 from .files import Damaged, Files, RunError
 from .folder import LIVE, Folder
+from .hub import push_to_hub
 from .jobs import Job
 from .provenance import as_source
 from .records import stored_config
@@ -89,10 +91,14 @@ class Answers(Results):
 
         def write(staging: Path) -> None:
             run._bound(task.export)(staging, **options)
-            task.document(staging, run, **options)
+            write_card(run, staging)
 
         with mode(task.model, training=False):
             return write_export(self.folder / "export" if folder is None else folder, write, self._id, overwrite)
+
+    def push_to_hub(self, name: str, private: bool = True, token: str | None = None, **options: Any) -> str:
+        """Upload the export with its model card to the Hub, and return its address. Options are those of `export`."""
+        return push_to_hub(self.at(options.pop("step", None)), name, private, token, **options)
 
     def plot(self, **options: Any) -> Any:
         """The run's curves, as a matplotlib figure."""
@@ -164,8 +170,10 @@ class Run(Answers):
             if changes.keys() - {"background"}:
                 raise RunError("A live run keeps its settings: stop() and wait() first, or use set_lr().")
             return self._order("resume")
-        self._info()
-        job = _going_on(self, self._job or stored_job(self._root), changes).with_settings(out=self.folder, resume=True)
+        info, job = self._info(), self._job or stored_job(self._root)
+        if info.get("started") and "round" not in info and isinstance(job.arguments.get("model"), str | os.PathLike):
+            job = self._reopening()  # the files that the call named may be gone
+        job = _going_on(self, job, changes).with_settings(out=self.folder, resume=True)
         claim(job)
         return self._do(job)
 
@@ -179,6 +187,8 @@ class Run(Answers):
             raise RunError(f"{self.folder} was trimmed, so it can branch only from step 0.")
         given = [f"{name}={as_source(value, name)}" for name, value in settings.items() if name != "out"]
         call = f"open_run({str(self.folder)!r}).branch({', '.join([str(step), *given])})"
+        if settings.get("resume"):
+            raise SettingError("A branch is a new run: to go on with one that exists, use open_run(...).resume().")
         labels = {"name": None, "tags": self.tags, "note": None}
         job = _going_on(self, self._reopening(), labels | settings).on_a_copy()
         folder, ranks = Folder(claim(job)), Ranks.join(job.config.device)

@@ -81,11 +81,11 @@ def restore_best(journal: Journal) -> None:
     best = journal.ranks.first(folder.best_first)
     if task.valid is None or not best or best[0] == training.step:
         return
-    parts = folder.load(best, ["model", "sums"])
+    parts = folder.load(best, ["model", "sums"], lazy=True)
     if parts.get("sums"):  # the run's result must not depend on files outside its folder
         parts = made_whole(folder.load([0]), task)
         journal.ranks.gather(None)
-        journal.ranks.first(lambda: (folder.check(), save_checkpoint(folder.checkpoint(0), **parts)))
+        journal.ranks.first(lambda: save_checkpoint(folder.checkpoint(0), folder.check, **parts))
     load_weights(training.model, parts["model"], task.only_trainable)
     said = f"The model has the weights of step {parts['step']}, which had the best {metric}."
     if not parts["step"]:
@@ -119,6 +119,7 @@ class Session(Journal):
             save(self, final=outcome[0] == "finished")
             if self.task.valid is not None and not self.evaluated:
                 record_evaluation(self, closing=True)
+            training.finish()
             self.callbacks("on_end", training)
             restore_best(self)
             self.ranks.gather(None)  # no rank leaves while another still reads

@@ -52,10 +52,10 @@ def carry_out(job: Job, run: Steering) -> Task | None:
         ranks.gather(None)
         return task
     finally:
-        if progress:
-            progress.close()
         with suppress(RunError):
             folder.check()
+            if progress:
+                progress.close()
             if ranks.rank == 0 and not folder.info:  # nothing began, so leave nothing in the way of the next call
                 shutil.rmtree(folder.path / "recipe" if config.out else folder.path, ignore_errors=True)
 

@@ -12,6 +12,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..core.task import Later, Task
+from .folder import Folder, check_free
 from .jobs import Job, make_job
 from .run import Run, start
 from .signatures import CALL, takes_settings
@@ -37,11 +38,14 @@ def train(task: Task | Later, **settings: Any) -> Run:
 
 # %% ../../nbs/runs/21_train.ipynb #0b158b95
 def job_of(call: Callable, /, *arguments: Any, **keywords: Any) -> Job:
-    """The job that a training call would start, with its settings checked. Nothing is loaded or written."""
+    """The job that a training call would start, with its settings and `out` checked. Nothing is loaded."""
     context = copy_context()
     context.run(_PLANNING.set, True)
     try:
         context.run(call, *arguments, **keywords)
     except _Planned as planned:
-        return planned.args[0]
+        job = planned.args[0]
+        if job.config.out and (folder := Folder(job.config.out)).path.is_dir():
+            check_free(folder, job.recipe, job.config.resume)
+        return job
     raise TypeError(f"{getattr(call, '__name__', call)} is no training call: it returned without calling train.")

@@ -161,6 +161,7 @@ def _run_ranks(parcel: str, path: str, processes: int, changes: dict[str, Any]) 
         run_id=Path(parcel).name,
         rdzv_backend="c10d",
         rdzv_endpoint="127.0.0.1:0",
+        rdzv_configs={"use_libuv": False} if sys.platform == "win32" else {},
         local_addr="127.0.0.1",
         max_restarts=0,
     )

@@ -1,0 +1,229 @@
+"""Whatever is done in a notebook, in whatever order, each `Run` agrees with plain torch on its own history."""
+
+import copy
+import itertools
+import shutil
+import tempfile
+import warnings
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import HealthCheck, seed, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
+from safetensors.torch import load_file
+from tiny import EXACT, points, same
+from torch import nn
+
+from trainkit import RunError, fit, open_run
+
+(X, Y), VALID = points(8), points(8, 1)
+FIXED = EXACT | {"batch_size": 4, "shuffle": False, "schedule": "constant", "clip": None, "micro_batch_size": 4}
+FIXED |= {"optimizer": "adamw", "weight_decay": 0, "eval_every": 2}
+RATES, PICK, SOMETIMES = st.sampled_from([0.03, 0.5]), st.integers(0, 5), st.sampled_from([None, 1, 2])
+
+
+@dataclass
+class Truth:
+    """What a folder should hold."""
+
+    folder: Path
+    start: nn.Module
+    valid: tuple | None
+    keep: object
+    steps: int
+    lr: float
+    rates: list = field(default_factory=list)  # of each update so far
+    trimmed: bool = False
+    gone: bool = False
+
+    def replay(self):
+        """The training losses, and the model after each step."""
+        model, losses, models = copy.deepcopy(self.start), [], [self.start]
+        optimizer = torch.optim.Adam(model.parameters())
+        for step, rate in enumerate(self.rates):
+            rows, optimizer.param_groups[0]["lr"] = slice(step % 2 * 4, step % 2 * 4 + 4), rate
+            optimizer.zero_grad()
+            (loss := F.cross_entropy(model(X[rows]), Y[rows])).backward()
+            optimizer.step()
+            losses.append(loss.item()), models.append(copy.deepcopy(model))
+        return losses, models
+
+    def train(self, steps, lr, cut):
+        self.steps, self.lr = steps, lr
+        self.rates += [lr] * min(steps - len(self.rates), cut or steps)
+
+
+def cutting(after, error=False):
+    """Callbacks that interrupt, or fail, after so many more updates."""
+    count = itertools.count(1)
+
+    def cut(training, record):
+        if next(count) == after:
+            raise LookupError if error else KeyboardInterrupt
+
+    return [cut]
+
+
+@contextmanager
+def refused_if(condition, error=RunError, match=None):
+    if condition:
+        with pytest.raises(error, match=match):
+            yield
+    else:
+        yield
+
+
+class Notebook(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.root, self.names = Path(tempfile.mkdtemp(dir=".")).absolute(), itertools.count()
+        self.models, self.runs = [nn.Linear(4, 3), nn.Linear(4, 3)], []
+
+    def teardown(self):
+        shutil.rmtree(self.root)
+
+    def pick(self, number):
+        return self.runs[-1 - number % len(self.runs)]
+
+    def new_folder(self):
+        return self.root / str(next(self.names))
+
+    def at(self, folder):
+        return next((truth for _, truth in self.runs if truth.folder == folder and not truth.gone), None)
+
+    def reopened(self, truth, model):
+        self.runs.append((open_run(truth.folder, model=model, data=(X, Y), valid=truth.valid), truth))
+
+    @initialize(valid=st.booleans())
+    def first_cell(self, valid):
+        self.cell(0, 0, 4, 0.03, None, False, False, valid, "all")
+
+    @rule(
+        model=st.integers(0, 1),
+        place=st.integers(0, 1),
+        steps=st.integers(2, 7),
+        lr=RATES,
+        cut=SOMETIMES,
+        error=st.booleans(),
+        resume=st.booleans(),
+        valid=st.booleans(),
+        keep=st.sampled_from([1, "all"]),
+    )
+    def cell(self, model, place, steps, lr, cut, error, resume, valid, keep):
+        """A training call, which may be a new run or a cell that is run again."""
+        model, old = self.models[model], self.at(folder := self.root / f"out-{place}")
+        truth = old or Truth(folder, copy.deepcopy(model), VALID if valid else None, keep, steps, lr)
+        call = FIXED | {"steps": steps, "lr": lr, "keep": truth.keep, "out": folder, "resume": resume}
+        with refused_if(wrong := old and (not resume or self.cannot_go_on(old, steps, lr)), Exception, "out="):
+            try:
+                run = fit(model, (X, Y), truth.valid, callbacks=cutting(cut, error), **call)
+            except LookupError:
+                run = open_run(folder, model=model, data=(X, Y), valid=truth.valid)
+        if not wrong:
+            truth.train(steps, lr, cut)
+            self.runs.append((run, truth))
+
+    def cannot_go_on(self, truth, steps, lr):
+        return truth.trimmed or steps < len(truth.rates) or steps == len(truth.rates) and lr != truth.lr
+
+    @rule(number=PICK, more=st.integers(0, 3), lr=RATES, cut=SOMETIMES)
+    def resume(self, number, more, lr, cut):
+        run, truth = self.pick(number)
+        steps = len(truth.rates) + more
+        with refused_if(truth.gone or self.cannot_go_on(truth, steps, lr), (RunError, ValueError)):
+            run.resume(steps=steps, lr=lr, callbacks=cutting(cut))
+            truth.train(steps, lr, cut)
+
+    @rule(number=PICK, which=PICK, more=st.integers(1, 3), lr=RATES)
+    def branch(self, number, which, more, lr):
+        run, truth = self.pick(number)
+        step = 0 if truth.gone else run.kept[which % len(run.kept)]
+        with refused_if(truth.gone or truth.trimmed and step):
+            branch = run.branch(step, steps=step + more, lr=lr, callbacks=[], out=self.new_folder())
+            truth = Truth(branch.folder, truth.start, truth.valid, truth.keep, 0, lr, truth.rates[:step])
+            truth.train(step + more, lr, None)
+            self.runs.append((branch, truth))
+
+    @rule(number=PICK, own=st.booleans())
+    def change_a_model_by_hand(self, number, own):
+        run, truth = self.pick(number)
+        (self.models[number % 2] if own or truth.gone else run.model).bias.data[0] += 1
+
+    @rule(number=PICK, how=st.sampled_from(["reopen", "copy", "move"]), model=st.integers(0, 1))
+    def reopen(self, number, how, model):
+        if (truth := self.pick(number)[1]).gone:
+            return
+        if how != "reopen":
+            old, truth = truth, copy.deepcopy(truth)
+            truth.folder, old.gone = self.new_folder(), how == "move"
+            (shutil.move if old.gone else shutil.copytree)(old.folder, truth.folder)
+        self.reopened(truth, self.models[model])
+
+    @rule(number=PICK, how=st.sampled_from(["trim", "delete", "rmtree"]))
+    def tidy(self, number, how):
+        run, truth = self.pick(number)
+        if how != "rmtree" or not truth.gone:
+            with refused_if(truth.gone):
+                shutil.rmtree(truth.folder) if how == "rmtree" else getattr(run, how)()
+                truth.trimmed, truth.gone = True, how != "trim"
+
+    @rule(number=PICK)
+    def export(self, number):
+        run, truth = self.pick(number)
+        with refused_if(truth.gone):
+            exported = load_file(run.export(self.root / "export") / "model.safetensors")
+            same(exported, truth.replay()[1][run.step], 1e-4)
+
+    @invariant()
+    def each_run_agrees_with_plain_torch(self):
+        mine = copy.deepcopy(self.models)
+        for run, truth in self.runs[-6:]:
+            if truth.gone:
+                assert run.status == "failed" and "deleted or moved" in run.reason
+                continue
+            losses, models = truth.replay()
+            assert [record["loss"] for record in run.history] == pytest.approx(losses, abs=1e-4)
+            assert [record["lr"] for record in run.history] == truth.rates
+            assert (run.config.lr, run.steps) == (truth.lr, truth.steps) and run.kept[-1] == len(losses)
+            assert run.status != "finished" or len(losses) == truth.steps
+            scores = [F.cross_entropy(model(VALID[0]), VALID[1]).item() for model in models]
+            assert all(record["loss"] == pytest.approx(scores[record["step"]], abs=1e-4) for record in run.evals)
+            assert run.step == (run.best["step"] if truth.valid else len(losses))
+            if truth.valid and truth.folder.name.startswith("out"):  # a branch may lack a step that its parent dropped
+                assert run.best["loss"] == min(record["loss"] for record in run.evals)
+            first_use = run._task is None  # which fills the model that open_run was given
+            same(run.model, models[run.step], 1e-4)
+            mine = copy.deepcopy(self.models) if first_use else mine
+            for step in run.kept:
+                same(run.weights(step), models[step], 1e-4)
+        for model, before in zip(self.models, mine):
+            same(model, before)
+
+
+def explore(examples, actions, start):
+    chosen = settings(
+        max_examples=examples,
+        stateful_step_count=actions,
+        deadline=None,
+        database=None,
+        suppress_health_check=list(HealthCheck),
+        phases=["generate"],
+    )
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*(untrained|another run)")
+        run_state_machine_as_test(seed(start)(lambda: Notebook()), settings=chosen)
+
+
+def test_a_few_afternoons():
+    explore(6, 12, start=0)
+
+
+@pytest.mark.long
+def test_many_afternoons():
+    explore(120, 25, start=1)
