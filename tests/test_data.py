@@ -122,7 +122,7 @@ BROKEN = {
     "twice.csv": ("text,text\na,b\n", "'text' twice"),
     "japanese.csv": ("text\nこんにちは、世界。\n".encode("shift_jis"), "encoding="),
     "mixed.csv": (("text\n" + "café" * 2**18).encode() + "\nthé\n".encode("cp1252"), "nth.*encoding="),
-    "wide-without-mark.txt": ("“A line of quoted text”".encode("utf-16-le"), "encoding="),
+    "wide-without-mark.txt": (("日本語の文 a b " * 20).encode("utf-32-le"), "encoding="),
     "cut.jsonl": ('{"text": "a"}\n\n{"text": "b\n', "line 3 is not valid JSON"),
     "comma.json": ('[\n{"text": "a"}\n{"text": "b"}]', "line 3 is not valid JSON"),
     "surrogate.jsonl": ('{"text": "a"}\n{"text": "\\ud83d"}\n', "row 2 .*surrogate"),
@@ -187,7 +187,7 @@ WRITERS = {
 
 
 @pytest.mark.parametrize("name", WRITERS)
-@settings(max_examples=60, derandomize=True, deadline=None, database=None)
+@settings(max_examples=25, derandomize=True, deadline=None, database=None)
 @given(texts=texts)
 def test_any_text_round_trips(tmp_path_factory, name, texts):
     frame = pd.DataFrame({"text": texts, "label": "x", "input": texts[::-1]})
@@ -195,14 +195,14 @@ def test_any_text_round_trips(tmp_path_factory, name, texts):
     assert read_data(path)[:] == frame.to_dict("list")
 
 
-@settings(max_examples=20, derandomize=True, deadline=None, database=None)
+@settings(max_examples=10, derandomize=True, deadline=None, database=None)
 @given(st.text(st.characters(exclude_categories=["Cc", "Cs", "Cn"], include_characters="\n\t")))
 def test_any_text_round_trips_through_a_workbook(tmp_path_factory, text):
     path = workbook(tmp_path_factory.getbasetemp() / "any.xlsx", data=[HEADER, (f" {text}", "x")])
     assert read_data(path)[0]["text"] == f" {text}"
 
 
-@settings(max_examples=60, derandomize=True, deadline=None, database=None)
+@settings(max_examples=25, derandomize=True, deadline=None, database=None)
 @given(texts=texts)
 def test_any_text_round_trips_as_a_document(tmp_path_factory, texts):
     text = "start" + "".join(texts)

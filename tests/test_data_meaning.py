@@ -316,6 +316,11 @@ def test_the_cache_drops_what_was_used_longest_ago(monkeypatch):
 def test_preview_of_other_recipes(tokenizer):
     shown = preview(MODEL, animals(), 1, recipe="classify", tokenizer=tokenizer, lr=0.1, valid=4)
     assert shown.pieces == [("<s>cat word 1\n", False), ("feline", True)] and "4 validation" in repr(shown)
+    several = preview(MODEL, {"text": ["a", "b"], "label": [["x", "y"], ["y"]]}, recipe="classify", tokenizer=tokenizer)
+    assert several.pieces[-1] == ("x, y", True)
+    assert preview("google-t5/t5-small", [{"source": "cat", "target": "chat"}]).pieces[-1] == ("chat</s>", True)
+    tagged = preview("distilbert/distilbert-base-uncased", [{"tokens": ["in", "paris"], "tags": ["O", "B-LOC"]}])
+    assert ("paris/B-LOC", True) in tagged.pieces
     assert preview(None, ["abc"], recipe="pretrain", layers=2).pieces == [("abc", True)]
     with pytest.raises(NotImplementedError):
         preview(MODEL, recipe="fit")

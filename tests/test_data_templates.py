@@ -16,6 +16,7 @@ import pytest
 from jinja2 import TemplateError
 
 from trainkit.data.prompts import Format, Preview
+from trainkit.data.turns import Frame
 
 FOLDER = Path(find_spec("trl").origin).with_name("chat_templates")
 STOPS = {  # after an answer, and after a call if that differs
@@ -126,13 +127,19 @@ def check(format, chat, stops):
     assert tokenizer.decode(format.prompt(chat)) == found[-1][0]
 
 
-def survey(tokenizer, paths):
+def survey(tokenizer, paths, everything=False):
     counts, wrong = Counter(), {}
     for path in paths:
         stops = next((stops for name, stops in STOPS.items() if re.match(name, path.stem)), None)
         if not stops:  # a family that a later TRL has added
             continue
         format = Format(with_template(tokenizer, path), "chat")
+        if everything and not re.search(r"_training|_v\d", path.stem):
+            frame = Frame(format.template)
+            counts["framed"] += bool(frame.parts)
+            for text in ("a <b>c</b>\n\nd", "/no_think", "<tool_response>x</tool_response>", "user", "<image>"):
+                chat = {"messages": [message("user", text), message("assistant", text)]}
+                assert not frame.fill(text, text) or frame.fill(text, text) == format.passages(chat)
         for kind, chat in CHATS.items():
             try:
                 check(format, chat, stops)
@@ -143,6 +150,7 @@ def survey(tokenizer, paths):
             except AssertionError as error:
                 wrong[path.stem, kind] = str(error)[:400]
     print(*(f"{kind}: {counts[kind, 'right']} right, {counts[kind, 'refused']} refused" for kind in CHATS), sep="\n")
+    assert not everything or counts["framed"] > 30
     assert not wrong, "\n".join(f"{pair}: {why}" for pair, why in wrong.items())
     for kind in CHATS:
         share = 0.95 if kind in ("plain", "multi-turn") else 0.8
@@ -156,4 +164,4 @@ def test_one_template_of_each_kind(tokenizer):
 
 @pytest.mark.long
 def test_every_template(tokenizer):
-    survey(tokenizer, sorted(FOLDER.glob("*.jinja")))
+    survey(tokenizer, sorted(FOLDER.glob("*.jinja")), everything=True)

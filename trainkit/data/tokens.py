@@ -42,6 +42,19 @@ class TokenRows:
             lengths, {n: np.concatenate(v) for n, v in tokens.items()}, {n: np.array(v) for n, v in values.items()}
         )
 
+    @classmethod
+    def joined(cls, parts: Sequence["TokenRows"]) -> "TokenRows":
+        """The rows of all the parts, in their order."""
+        tokens = {name: np.concatenate([part.tokens[name] for part in parts]) for name in parts[0].tokens}
+        values = {name: np.concatenate([part.values[name] for part in parts]) for name in parts[0].values}
+        return cls(np.concatenate([part.lengths for part in parts]), tokens, values)
+
+    def select(self, keep: np.ndarray) -> "TokenRows":
+        """The rows for which `keep` is true."""
+        each = np.repeat(keep, self.lengths)
+        tokens, values = {n: v[each] for n, v in self.tokens.items()}, {n: v[keep] for n, v in self.values.items()}
+        return type(self)(self.lengths[keep], tokens, values)
+
     def __len__(self) -> int:
         return len(self.lengths)
 
@@ -73,9 +86,9 @@ class TokenRows:
             digest.update(array.data)
         return digest.hexdigest()
 
-    def save(self, stem: Path) -> None:
+    def save(self, stem: Path, metadata: dict[str, str] | None = None) -> None:
         """Store the rows as `stem.safetensors`."""
-        save_file(self._arrays(), stem.with_suffix(".safetensors"))
+        save_file(self._arrays(), stem.with_suffix(".safetensors"), metadata)
 
     @classmethod
     def load(cls, stem: Path) -> "TokenRows | None":

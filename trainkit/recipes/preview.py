@@ -8,7 +8,7 @@ __all__ = ['preview']
 # %% ../../nbs/recipes/50_preview.ipynb #0298d383
 import inspect
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import fields, replace
 from functools import reduce
 from operator import add
@@ -20,13 +20,17 @@ from transformers import MODEL_FOR_MASKED_LM_MAPPING
 from ..core.settings import Config, SettingError, nearest
 from ..data import samples
 from ..data.documents import documents
-from ..data.examples import form_of, read_examples, row_sequences
+from ..data.examples import form_of, read_examples, row_passages
+from ..data.label_sets import holds_label_lists
 from ..data.labels import class_names, read_labelled, tokenise
 from ..data.names import SYNONYMS
 from ..data.prompts import Format, Preview
 from ..data.reporting import counted, report
 from ..data.sources import READING, read_source, with_validation
+from ..data.tagged_rows import holds_tags
 from .models import from_pretrained, is_named, length_limit, load_tokenizer
+from .multi_label import MultiLabel
+from .other_models import recipe_for
 from ..registry import RECIPES, lookup
 
 # %% ../../nbs/recipes/50_preview.ipynb #bc1ac147
@@ -60,7 +64,8 @@ def _examples(
     rows, tokenizer = read_examples(data, text, max(row + 1, 1), reading), load_tokenizer(model, tokenizer)
     row, limit = _checked(rows, row), length_limit(model, tokenizer, max_length, 1024)
     format = Format(tokenizer, form_of(rows))
-    sequences = row_sequences(format, rows[row], row + 1, train_on == "all")
+    batch = format.batch(row_passages(format, rows[row], row + 1, train_on == "all"), train_on == "all")
+    sequences = [(batch[n]["input_ids"], batch[n]["targets"]) for n in range(len(batch))]
     counts = format.remarks + Counter(
         "truncated" if targets[:limit].any() else "without_targets" for ids, targets in sequences if len(ids) > limit
     )
@@ -116,15 +121,31 @@ def _is_encoder(config: Any) -> bool:
     return type(config) in MODEL_FOR_MASKED_LM_MAPPING and not decodes
 
 
-def _likely_recipe(model: Any, data: Any, arguments: dict[str, Any]) -> str:
-    if {"label", "regression", "decimal", "multi_label"} & {*arguments}:
+def _likely_recipe(model: Any, data: Any, given: dict[str, Any], reading: dict[str, Any]) -> str:
+    head = f"{type(model)}{getattr(config := _config(model), 'architectures', '')}"
+    if "ForTokenClassification" in head or (_is_encoder(config) and data is not None and holds_tags(data, reading)):
+        return "tag"
+    if "ForSequenceClassification" in head or {"label", "regression", "decimal", "multi_label"} & {*given}:
         return "classify"
-    classifier = "ForSequenceClassification" in f"{type(model)}{getattr(config := _config(model), 'architectures', '')}"
-    if not classifier and not _is_encoder(config):
+    if not _is_encoder(config):
         return "finetune"
-    reading = {name: arguments[name] for name in READING if name in arguments}
     names = ["label"] if data is None else read_source(data, reading).column_names or []
-    return "classify" if classifier or {*map(str.lower, names)} & {*SYNONYMS["label"]} else "finetune"
+    return "classify" if {*map(str.lower, names)} & {*SYNONYMS["label"]} else "finetune"
+
+
+def _task_class(recipe: Any, model: Any, data: Any, given: dict[str, Any]) -> Any:
+    """The class that the call would train, which for two recipes depends on the model or the labels."""
+    reading = {name: given[name] for name in READING if name in given}
+    recipe = recipe or _likely_recipe(model, data, given, reading)
+    kind = recipe if isinstance(recipe, type) else lookup(RECIPES, getattr(recipe, "__name__", recipe))
+    if kind.recipe == "finetune":
+        return recipe_for(model) or kind
+    if kind.recipe == "classify" and "multi_label" not in given and data is not None:
+        given["multi_label"] = holds_label_lists(read_source(data, reading), given.get("label")) or None
+    if kind.recipe == "classify" and given.get("multi_label"):
+        del given["multi_label"]
+        return MultiLabel
+    return kind
 
 
 def preview(
@@ -146,8 +167,8 @@ def preview(
     given = {"tokenizer": tokenizer, "text": text, "max_length": max_length} | arguments
     given = {name: value for name, value in given.items() if value is not None}
     given |= {} if train_on == "answers" else {"train_on": train_on}
-    recipe = recipe or _likely_recipe(model, data, given)
-    kind = recipe if isinstance(recipe, type) else lookup(RECIPES, getattr(recipe, "__name__", recipe))
+    data = list(data) if isinstance(data, Iterator) else data  # it is read more than once
+    kind = _task_class(recipe, model, data, given)
     if not (show := getattr(kind, "preview", None) or _BUILT_IN.get(kind.recipe)):
         raise NotImplementedError(f"The recipe {kind.recipe!r} has no preview.")
     parameters = inspect.signature(show).parameters
