@@ -13,7 +13,7 @@ import nbformat
 import psutil
 import pytest
 from playwright.sync_api import Error, expect, sync_playwright
-from tiny import until
+from tiny import saved, transformer, until
 
 from trainkit import list_runs
 
@@ -82,8 +82,23 @@ class Lab:
         field.fill(text)
         field.press("Tab")
 
+    def upload(self, path):
+        with self.page.expect_file_chooser() as chooser:
+            self.click("Upload")
+        chooser.value.set_files(path)
+
+    def saved(self, condition):
+        """The notebook's cells as they are saved, once they meet the condition."""
+
+        def look():
+            self.command("docmanager:save")
+            with suppress(ValueError):
+                return condition(cells := json.loads((self.folder / "test.ipynb").read_text())["cells"]) and cells
+
+        return until(look)
+
     def tab(self, name):
-        self.page.locator(".tk .lm-TabBar-tab").get_by_text(name, exact=True).click()
+        self.page.locator(".tk .widget-tab > :first-child li").get_by_text(name, exact=True).click()
 
 
 @contextmanager
@@ -114,7 +129,7 @@ def jupyter_lab(folder, **window):
             expect.set_options(timeout=1000 * PATIENCE)
             yield Lab(page, f"http://127.0.0.1:{port}/lab/tree/test.ipynb?token={token}", folder)
         finally:
-            workers = [run.pid for run in list_runs(folder / "runs")]
+            workers = [run.pid for run in list_runs(folder)]
             for pid in [*(child.pid for child in server.children(recursive=True)), server.pid, *filter(None, workers)]:
                 with suppress(psutil.Error):
                     psutil.Process(pid).kill()
@@ -122,8 +137,10 @@ def jupyter_lab(folder, **window):
 
 
 SETUP = """
-import threading, time, torch
-from trainkit import Dashboard, LivePlot, fit, list_runs
+import os, shutil, threading, time, torch
+from trainkit import Dashboard, LivePlot, fit, list_runs, open_run
+from trainkit.optim import OPTIMIZERS
+from trainkit.views import optimizer_picker
 model, data = torch.nn.Linear(4, 1), (torch.randn(64, 4), torch.randn(64, 1))
 
 def slow(model, batch):
@@ -132,9 +149,12 @@ def slow(model, batch):
 
 def pollers():
     return sum(thread.name == "trainkit-poll" for thread in threading.enumerate())
+
+rows = [{"name": name, "works": True, "state_bytes": 8, "reason": ""} for name in OPTIMIZERS]
+optimizer_picker._probed["cpu", *OPTIMIZERS.values()] = rows  # in place of a process that tries each
 """
-DASHBOARD = SETUP + "Dashboard(model, data, loss=slow)"
-POLLERS = "while pollers() != {}: time.sleep(0.1)\nprint('as expected')"
+DASHBOARD = SETUP + "Dashboard(model, data, loss=slow, device='cpu')"
+POLLERS = "while pollers() > {}: time.sleep(0.1)\nprint('as expected')"
 BLOCKING = "fit(model, data, loss=slow, steps=10**6, out='blocking')"
 OWN_LOOP = """
 with LivePlot(out="own") as plot:
@@ -142,6 +162,16 @@ with LivePlot(out="own") as plot:
         plot.log(loss=torch.rand(()))
         time.sleep(0.02)
 """
+CLASSIFY = """
+dashboard, go = Dashboard("bert", task="classify", device="cpu"), threading.Event()
+dashboard.optimizer.result.apart = lambda function: go.wait() and ("<b>a trial</b>", 0.02)
+dashboard
+"""
+BLOW_UP = """
+run = fit(model, data, data, optimizer="sgd", lr=1.5, clip=None, steps=12, out="runs/wild", progress=False)
+LivePlot(run)
+"""
+NEVER_CLOSED = "plot = LivePlot(out='runs/open', resume={})\nplot.log(1)\nplot.log(0.5)"
 
 
 def changes(picture):
@@ -149,58 +179,149 @@ def changes(picture):
     expect(picture).not_to_have_attribute("src", picture.get_attribute("src"))
 
 
-def test_a_run_from_start_to_stop(tmp_path):
+def pictures(cell):
+    return sum("image/png" in output.get("data", {}) for output in cell["outputs"])
+
+
+def check_the_form(lab, cell):
+    page, problem = lab.page, lab.page.locator(".tk-error:visible").first
+    (big := lab.folder / "big.csv").write_text(
+        "review,stars\n" + f"{'fine ' * 2000},good\n{'bad ' * 2500},poor\n" * 660
+    )
+    (other := lab.folder / "other.csv").write_text("text,label\n" + "fine,good\nbad,poor\n" * 20)
+    lab.run(cell)
+    data, rate = page.get_by_label("Data", exact=True), page.get_by_label("Learning rate", exact=True)
+
+    # A file beyond the websocket's limit arrives whole, and so do later ones, the same one twice included.
+    lab.upload(big)
+    expect(data).to_have_value(re.compile("big.csv$"))
+    assert big.stat().st_size > 13e6 and (lab.folder / data.input_value()).read_bytes() == big.read_bytes()
+    lab.fill("Label column", "stars")
+    for _ in range(2):
+        lab.fill("Data", "")
+        lab.upload(other)
+        expect(data).to_have_value(re.compile("other.csv$"))
+    expect(problem).to_contain_text("cannot be used")
+    lab.fill("Label column", "")
+    expect(problem).to_have_count(0)
+
+    # A trial does not outlive its choices, nor touch a rate that was typed.
+    lab.click("Test rates")
+    expect(page.get_by_text("Testing rates of adamw for bert")).to_be_visible()
+    lab.fill("Model", "./bert")
+    lab.fill("Learning rate", "2e-5")
+    expect(page.locator(".tk-call")).to_contain_text("lr=2e-05")
+    lab.run(cell + 1)
+    expect(page.get_by_text("The choices changed")).to_be_visible()
+    expect(rate).to_have_value("2e-5")
+    lab.click("Test rates")
+    expect(rate).to_have_value("0.02")
+    page.get_by_label("Optimizer").select_option(index=5)
+    expect(rate).to_have_value("")
+    expect(page.get_by_text("a trial")).to_have_count(0)
+    lab.command("notebook:clear-all-cell-outputs")
+
+
+def check_runs_that_go_wrong(lab, cell):
+    page, view = lab.page, lab.run(cell)
+    expect(view).to_contain_text("diverging")
+    expect(view.get_by_role("button", name="Start branch")).to_be_visible()
+    lab.run(cell + 1)
+    expect(view.locator(".tk-facts")).to_contain_text("14 of 14")
+    (lab.folder / "runs/wild/status.json").write_text("")
+    expect(view.locator(".tk-status")).to_have_text("damaged")
+    shutil.rmtree(lab.folder / "runs/wild")
+    expect(view.locator(".tk-status")).to_have_text("deleted")
+    expect(view.get_by_role("button", name="Resume")).to_be_disabled()
+
+    expect(lab.run(cell + 2).locator("img.widget-image")).to_be_visible()
+    expect(page.locator("img:visible").and_(lab.output(cell + 2).locator("img"))).to_have_count(1)
+    lab.saved(lambda cells: pictures(cells[cell + 2]) == 1)
+    expect(lab.run(cell + 2)).to_contain_text("resume=True")
+    expect(lab.run(cell + 3).locator(".tk-facts")).to_contain_text(re.compile(r"step\s*4"))
+    lab.command("notebook:clear-all-cell-outputs")
+
+
+def start_a_run(lab):
+    page = lab.page
+    lab.run(0)
+    page.get_by_label("Threads").select_option("1")
+    page.get_by_label("Optimizer").select_option(index=5)
+    page.get_by_label("Schedule", exact=True).select_option("constant")
+    lab.fill("Steps", "100,000")
+    lab.fill("Run folder", "mine/<i>$a_$b")
+    expect(page.locator(".tk-call")).to_contain_text("out='mine/<i>$a_$b'")
+    lab.click("Start training")
+    changes(page.locator(".tk img.widget-image"))
+    (run,) = list_runs(lab.folder / "mine")
+    assert (run.config.optimizer, run.config.schedule, run.config.threads) == ("adam", "constant", 1)
+    expect(page.locator(".tk h4").filter(has_text="<i>$a_$b")).to_be_visible()
+    return run
+
+
+def test_the_dashboard_tells_the_truth(tmp_path, tokenizer):
+    saved(transformer("bert", 2), tokenizer, "bert")
     with jupyter_lab(tmp_path) as lab:
-        page = lab.page
-        lab.open(DASHBOARD, POLLERS.format(1), POLLERS.format(0), BLOCKING, "import os" + OWN_LOOP)
-        status, picture = page.locator(".tk h4 .tk-status"), page.locator(".tk img.widget-image")
+        page, status = lab.page, lab.page.locator(".tk h4 .tk-status")
+        wrong = BLOW_UP, "run.resume(steps=14);", NEVER_CLOSED.format(False), NEVER_CLOSED.format(True)
+        lab.open(DASHBOARD, SETUP + CLASSIFY, "go.set()", *wrong)
+        check_the_form(lab, 1)
+        check_runs_that_go_wrong(lab, 3)
+        run = start_a_run(lab)
 
-        # Pick and start.
-        lab.run(0)
-        page.get_by_label("Threads").select_option("1")
-        page.get_by_label("Optimizer").select_option(index=5)
-        page.get_by_label("Schedule", exact=True).select_option("constant")
-        lab.fill("Steps", "100000")
-        lab.fill("Run folder", "runs/<i>$a_$b")
-        expect(page.locator(".tk-call")).to_contain_text("out='runs/<i>$a_$b'")
-        lab.click("Start training")
-        changes(picture)
-        (run,) = list_runs(tmp_path / "runs")
-        assert (run.config.optimizer, run.config.schedule, run.config.threads) == ("adam", "constant", 1)
-        expect(page.locator(".tk h4").filter(has_text="<i>$a_$b")).to_be_visible()
-
-        # Steer.
+        # Steer, with Enter in place of a button, and export while it trains.
         lab.click("Pause")
         expect(status).to_have_text("paused")
         paused_at = len(run.history)
-        lab.fill("Learning rate", "0.0123")
-        lab.click("Set rate")
+        (rate := page.get_by_label("Learning rate").locator("visible=true")).fill("0.0123")
+        rate.press("Enter")
         until(lambda: any(event["kind"] == "lr" for event in run.events))
         lab.click("Resume")
-        until(lambda: len(run.history) > paused_at)
+        until(lambda: len(run.history) > paused_at + 1)
         assert [record["lr"] for record in run.history[paused_at - 1 : paused_at + 1]] == [1e-3, 0.0123]
+        lab.click("Export")
+        expect(said := page.get_by_text("Wrote the weights")).to_be_visible()
+        assert int(re.search(r"step ([\d,]+)", said.inner_text())[1].replace(",", "")) > paused_at
 
-        # The view survives a reload, and a second run of its cell leaves no poller.
-        expect(lab.run(1)).to_have_text("as expected")
-        lab.command("docmanager:save")
-        until(lambda: "as expected\\n" in (tmp_path / "test.ipynb").read_text())
+        # A run with a folder of its own is listed, and the saved notebook has its picture.
+        lab.tab("Runs")
+        expect(page.locator(".tk-line").filter(has_text="<i>$a_$b")).to_contain_text("running")
+        lab.saved(lambda cells: pictures(cells[0]) == 1)
+
+        # Without its kernel, the view says that it is stale.
+        expect(stale := page.locator(".tk-stale:visible")).to_have_count(0)
+        page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+        expect(stale).to_have_count(1)
+
+
+@pytest.mark.long
+def test_a_run_outlives_its_view_and_its_kernel(tmp_path):
+    with jupyter_lab(tmp_path) as lab:
+        page = lab.page
+        lab.open(DASHBOARD, POLLERS.format(0), BLOCKING, OWN_LOOP)
+        status, picture = page.locator(".tk h4 .tk-status"), page.locator(".tk img.widget-image")
+        run = start_a_run(lab)
+
+        # The view survives a reload, and leaves no poller once it is cleared.
+        lab.saved(lambda cells: pictures(cells[0]) == 1)
         page.reload()
         lab.ready()
         changes(picture)
         lab.run(0)
-        expect(lab.run(2)).to_have_text("as expected")
+        expect(page.get_by_label("Threads")).to_be_visible()
+        lab.command("notebook:clear-all-cell-outputs")
+        expect(lab.run(1)).to_have_text("as expected")
 
         # The run survives a restart of the kernel, and can be found again.
         page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
         lab.ready()
-        lab.command("notebook:clear-all-cell-outputs")
         lab.run(0)
         lab.tab("Runs")
         page.locator(".tk-runs").get_by_role("button", name="Open").click()
         changes(picture)
 
         # A blocking run's picture is replaced in place. Meanwhile no click would arrive, so no Stop is on offer.
-        output = lab.run(3)
+        output = lab.run(2)
         changes(output.locator("img"))
         expect(output.get_by_role("button")).to_have_count(0)
         expect(stop := page.locator(".tk").get_by_role("button", name="Stop")).to_be_disabled()
@@ -211,20 +332,13 @@ def test_a_run_from_start_to_stop(tmp_path):
         assert run.status == "stopped" and run.reason == "asked to stop"
 
         # A loop of one's own is drawn while its cell runs, and has no Stop button.
-        output = lab.run(4)
+        output = lab.run(3)
         changes(output.locator("img.widget-image"))
         expect(output.get_by_role("button")).to_have_count(0)
         (tmp_path / "enough").touch()
-        expect(output.locator(".jp-RenderedImage img")).to_be_visible()
+        expect(output.locator(".jp-RenderedHTML img")).to_be_visible()
 
-        def saved():
-            lab.command("docmanager:save")
-            with suppress(ValueError):
-                cells = json.loads((tmp_path / "test.ipynb").read_text())["cells"]
-                return "image/png" in str(cells[4]["outputs"]) and cells
-
-        cells = until(saved)
-        pictures = [sum("image/png" in each.get("data", {}) for each in cell["outputs"]) for cell in cells]
-        assert pictures == [0, 0, 0, 1, 1]
+        cells = lab.saved(lambda cells: "finished" in str(cells[3]["outputs"]))
+        assert [*map(pictures, cells)] == [1, 0, 1, 1]
         printed = ["".join("".join(each.get("text", "")) for each in cell["outputs"]) for cell in cells]
-        assert printed[3].count("Training on") == 1 and not any(printed[:3] + printed[4:])
+        assert printed[2].count("Training on") == 1 and not printed[0] and not printed[3]

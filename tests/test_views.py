@@ -1,38 +1,26 @@
-"""The views without a browser: the state that they end in, and what they leave behind."""
+"""The plots and the live view without a browser: the state that they end in, and what they leave behind."""
 
 import io
 import math
+import shutil
 import subprocess
 import sys
 import threading
-import time
-from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import given, strategies
-from tiny import animals, mlp, pairs, points, transformer
+from tiny import EXACT, mlp, points, until
 
-from trainkit import Dashboard, HardwarePicker, LivePlot, OptimizerPicker, Recorder, fit, pickers
-from trainkit.core.defaults import resolve
-from trainkit.core.hardware import Hardware, detect_hardware
-from trainkit.experiments.trials import trial_job
-from trainkit.optim.table import OPTIMIZERS
+import trainkit
+from trainkit import LivePlot, Recorder, compare, fit
 from trainkit.views.curves import Curves, smooth, thin
 from trainkit.views.plot import Chart
-from trainkit.views.progress import Progress
-from trainkit.views.recipe_forms import TASKS
+from trainkit.views.progress import Progress, paced
 from trainkit.views.slot import Slot
 
 NASTY = "<img src=x onerror=alert(1)> $\\bad{$ '\""
-
-
-def until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.02)
 
 
 def pollers():
@@ -44,18 +32,13 @@ def problem():
     return torch.nn.Linear(4, 1), (torch.randn(64, 4), torch.randn(64, 1))
 
 
-def html_of(widget):
-    own = widget.value if type(widget).__name__ in ("HTML", "Slot") else ""
-    return own + "".join(map(html_of, getattr(widget, "children", ())))
-
-
-@pytest.fixture(autouse=True)
-def place(tmp_path, monkeypatch):
-    """A folder of its own, and a CPU on which lion fails, in place of the seconds that a real survey takes."""
-    monkeypatch.chdir(tmp_path)
-    rows = [{"name": name, "works": name != "lion", "state_bytes": 8, "reason": ""} for name in OPTIMIZERS]
-    rows = [row | {"reason": "" if row["works"] else "no kernel"} for row in rows]
-    monkeypatch.setattr(pickers, "_probed", {(device, *OPTIMIZERS.values()): rows for device in ("cpu", "auto")})
+def recorded(losses, valid=()):
+    with Recorder() as recorder:
+        for loss in losses:
+            recorder.log(loss)
+        for step, loss in zip(np.linspace(0, len(losses), len(valid)), valid):
+            recorder.log_eval(loss, step=step)
+    return Curves(recorder.run)
 
 
 @given(strategies.integers(1, 20_000), strategies.data())
@@ -177,109 +160,89 @@ def test_a_poller_ends_with_its_view_or_its_run():
     assert "finished" in plot.title.value
 
 
-@pytest.mark.parametrize("source", ["python", "browser"])
-def test_a_choice_made_while_the_survey_lands_is_kept(source):
-    picker = OptimizerPicker()
-    picker.reasons.wait()
-    index = [name for _, name in picker.name.options].index("sgd")
-    ways = {
-        "python": lambda: setattr(picker.name, "value", "sgd"),
-        "browser": lambda: picker.name.set_state({"index": index}),
-    }
-    user = threading.Thread(target=ways[source])
-
-    def choose_midway(change):
-        if change.new is None:
-            user.start()
-            user.join(0.3)
-
-    picker.name.observe(choose_midway, "value")
-    picker.model = mlp()
-    picker.survey()
-    picker.reasons.wait()
-    user.join()
-    assert picker.name.value == picker.value["optimizer"] == "sgd" and "momentum" in picker.hyper
-    picker.close()
+@pytest.mark.parametrize(
+    "losses, valid, word",
+    [
+        ([2, 90, 400] + [30] * 40, (), "diverging"),  # before any stretch was sound
+        ([4, 3000] + [*np.geomspace(900, 12, 60)], (4, 500, 40, 12), "diverging"),  # and falling again since
+        ([3.5] * 20 + [3] * 40 + [4.2] * 40, (3.5, 3.1, 3, 4.1, 4.2), "diverging"),  # by less than half
+        ([*np.geomspace(3, 0.01, 100)], (3, 1, 1.2, 1.5), "overfitting"),
+        ([3, 2, 1] * 5 + [math.nan] * 3, (), "not finite"),
+    ],
+)
+def test_a_blow_up_is_told_from_overfitting(losses, valid, word):
+    (warning,) = recorded(losses, valid).warnings()
+    assert word in warning
 
 
-def test_the_pickers_follow_the_device(monkeypatch):
-    cpu = detect_hardware().devices[-1]
-    gpu = replace(cpu, name="cuda:0", precision="bf16", native=("fp32", "bf16", "fp16"))
-    monkeypatch.setattr(pickers, "detect_hardware", lambda: Hardware((gpu, cpu), 4))
-    everything = [{"name": name, "works": True, "state_bytes": 8, "reason": ""} for name in OPTIMIZERS]
-    pickers._probed["cuda:0", *OPTIMIZERS.values()] = everything
-    hardware = HardwarePicker()
-    optimizer = OptimizerPicker(hardware=hardware)
-    optimizer.reasons.wait()
-    optimizer.name.value = "lion"
-    assert hardware.value == {"device": "cuda:0", "precision": "bf16"} and list(optimizer.hyper)[0] == "betas"
-    hardware.device.value = cpu
-    assert "lion does not work on cpu" in optimizer.reasons.wait() and "no kernel" in optimizer.reasons.value
-    optimizer.lr.value = "0.02"
-    config = fit(*problem(), progress=False, **hardware.value, **optimizer.value).config
-    assert (config.device, config.precision, config.optimizer, config.lr) == ("cpu", cpu.precision, "adamw", 0.02)
+def test_a_noisy_run_that_learns_gets_no_warning():
+    for seed in range(20):
+        noise = np.random.default_rng(seed).normal(0, 0.2, 120)
+        assert not recorded(np.geomspace(2, 0.2, 120) * np.exp(noise), np.geomspace(2, 0.3, 5)).warnings()
 
 
-def test_the_call_gives_the_history_of_the_dashboards_run(tmp_path, capfd):
-    path = tmp_path / 'it\'s $a "b" <i>.txt'
-    path.write_text("the quick brown fox jumps over the lazy dog\n" * 200)
-    dashboard = Dashboard(data=path, task="pretrain", layers=1, heads=1, width=8, steps=6, max_length=16, seed=3)
-    dashboard.optimizer.name.value, dashboard.optimizer.lr.value = "sgd", "0.05"
-    dashboard.optimizer.hyper["momentum"].value = "0.5"
-    dashboard.start_button.click()
-    dashboard.start_button.click()
-    assert dashboard.started.wait() == ""
-    exec(dashboard.call.replace("background=True", "progress=False"), pasted := {})
-    first, second = dashboard.run.wait(), pasted["run"]
-    assert len(list(tmp_path.glob("runs/*"))) == 2 and first.config.optimizer_options == {"momentum": 0.5}
-    timeless = [[record | {"seconds": 0} for record in run.history] for run in (first, second)]
-    assert timeless[0] == timeless[1] and len(timeless[0]) == 6
-    dashboard.result.prompt.value = "the"
-    dashboard.result.ask()
-    assert dashboard.result.answer.wait().startswith("<pre>")
-    assert "<i>" not in html_of(dashboard) and "&lt;i&gt;" in html_of(dashboard)
-    assert capfd.readouterr().out == ""
-    dashboard.close()
+def parted(model, batch):
+    loss = torch.nn.functional.cross_entropy(model(batch[0]), batch[1])
+    trainkit.log(below=-loss.item(), **{NASTY: 1})
+    return loss
 
 
-def test_errors_show_as_text_with_the_traceback_folded():
-    with pytest.raises(ValueError), Recorder("runs/<img src=x>") as recorder:
-        recorder.log(1)
-        raise ValueError(NASTY)
-    dashboard = Dashboard(*problem())
-    dashboard.runs.refresh()
-    dashboard.runs.body.children[1].children[-1].click()
-    dashboard.runs.trouble.wait()
-    until(lambda: "<details><summary>Traceback" in dashboard.live.alerts.value)
-    assert "<img src=x" not in html_of(dashboard) and html_of(dashboard).count("&lt;img src=x") >= 4
-
-    dashboard.fields["out"].value = "runs/<img src=x>"
-    dashboard.start()
-    assert "already holds a run" in dashboard.started.wait()
-    dashboard.close()
-    until(lambda: not pollers())
+def test_logged_values_and_named_validation_sets_are_drawn():
+    run = fit(mlp(), points(), {"near": points(9, 1), "far": points(9, 2)}, loss=parted, steps=6, **EXACT)
+    (chart := Chart()).draw(Curves(run))
+    assert list(chart.lines["small below"].get_ydata()) == [record["below"] for record in run.history]
+    assert chart.lines["small below"].axes.get_ylim()[0] < min(record["below"] for record in run.history)
+    assert list(chart.lines["far/loss"].get_ydata()) == [record["far/loss"] for record in run.evals]
+    assert list(run.plot(value="below").axes[0].lines[0].get_ydata()) == [record["below"] for record in run.history]
+    titles = [axes.get_title("left") for axes in compare([run], ["below", "far/loss"], by="time").axes]
+    assert {"Training below", "Validation far/loss"} <= set(titles)
+    for wrong in (lambda: run.plot(value="above"), lambda: compare([run], "above")):
+        with pytest.raises(ValueError, match="'above'.*below"):
+            wrong()
 
 
-def test_trials_leave_the_model_and_the_random_state_alone():
-    model, data = problem()
-    weight, state = model.weight.clone(), torch.get_rng_state()
-    dashboard = Dashboard(model, data, steps=50)
-    dashboard.optimizer.find_lr()
-    assert "<img" in dashboard.optimizer.result.wait() and dashboard.settings["lr"] > 0
-    assert torch.equal(model.weight, weight) and torch.equal(torch.get_rng_state(), state)
-    dashboard.close()
+def test_compare_groups_seeds_and_nothing_else():
+    def train(**settings):
+        return fit(mlp(), points(), points(9, 1), steps=4, eval_every=2, **EXACT | settings)
+
+    seeds, twins = [train(seed=seed, lr=0.1) for seed in range(3)], [train(lr=0.01) for _ in range(2)]
+    axes = compare([*seeds, *twins]).axes[1]
+    losses = np.array([[record["loss"] for record in run.evals] for run in seeds])
+    assert len(axes.lines) == 3 and np.allclose(axes.lines[0].get_ydata(), losses.mean(0))
+    band = axes.collections[0].get_paths()[0].vertices
+    assert band[band[:, 0] == 4, 1].max() == pytest.approx(losses[:, -1].mean() + losses[:, -1].std(ddof=1))
 
 
-def test_the_previewed_schedule_is_the_one_that_each_task_trains_with(tokenizer):
-    calls = {
-        "finetune": (transformer(), pairs(), {"tokenizer": tokenizer}),
-        "classify": (transformer("bert", 2), animals(), {"tokenizer": tokenizer}),
-        "pretrain": (None, ["to be, or not to be " * 200], {}),
-        "looped": (None, None, {}),
-        "fit": (mlp(), points(), {}),
-    }
-    for task, kind in TASKS.items():
-        model, data, keywords = calls[recipe := task.replace("self_train", "classify")]
-        job = trial_job(model, data, recipe, keywords)
-        config = resolve(job.config, job.task())
-        assert (config.schedule, config.warmup) == kind.schedule, task
+def test_waiting_for_a_busy_machine_does_not_slow_the_pace(monkeypatch):
+    for processor, clock, wait in [(0.03, 0.03, 1.47), (0.03, 0.6, 0.9), (5, 9, 0.25)]:
+        with monkeypatch.context() as patch:
+            patch.setattr("trainkit.views.progress.time", type("Clocks", (), {}))
+            trainkit.views.progress.time.monotonic = iter([0, clock]).__next__
+            trainkit.views.progress.time.thread_time = iter([0, processor]).__next__
+            assert paced(bool) == pytest.approx(wait)
+
+
+def test_a_view_on_a_page_follows_a_resume_and_tells_of_a_lost_folder():
+    run = fit(mlp(), points(), steps=3, out="run", **EXACT)
+    plot = LivePlot(run)
+    plot._view_count = 1
+    until(lambda: "3 of 3" in plot.facts.value)
+    run.resume(steps=6)
+    until(lambda: "6 of 6" in plot.facts.value)
+    (run.folder / "status.json").write_text("")
+    plot.watch()
+    until(lambda: "damaged" in plot.title.value and "status.json" in plot.alerts.value)
+    shutil.rmtree(run.folder)
+    plot.watch()
+    until(lambda: "deleted" in plot.title.value and "was deleted" in plot.alerts.value)
+    assert all(button.disabled for button in plot.buttons.values()) and not plot.trouble.value
+    plot.close()
+
+
+def test_the_advice_on_a_used_folder_works():
+    LivePlot(out="mine").close()
+    with pytest.raises(FileExistsError, match="resume=True"):
+        LivePlot(out="mine")
+    with LivePlot(out="mine", resume=True) as plot:
+        plot.log(1, extra=2)
+    assert plot.run.latest["extra"] == 2

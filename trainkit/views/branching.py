@@ -29,10 +29,10 @@ class Branching(ui.VBox):
         remark = classed(ui.HTML(soft("This starts a new run, and leaves the old one as it is.")), "tk-rest")
         super().__init__([grid(self.step, self.rate, button("Start branch", self.start), remark), self.result])
 
-    def propose(self, curves: Curves) -> None:
+    def propose(self, run: Run, curves: Curves) -> None:
         """Offer a run's kept steps. After a blow-up, choose the last sound one, and a lower rate."""
-        self.run, found = curves.run, curves.blow_up()
-        kept, sound = sorted(self.run.kept), found[0] if found else math.inf
+        self.run, found = run, curves.blow_up()
+        kept, sound = run.kept, found[0] if found else math.inf
         chosen = max((step for step in kept if step <= sound), default=None)
         offer(self.step, {f"{step:,}": step for step in kept}, chosen, keep=False)
         highest = np.nan_to_num(curves["lr"]).max(initial=0)

@@ -93,9 +93,7 @@ def typed(fields: dict[str, Any]) -> dict[str, Any]:
 
 def described(value: Any) -> str:
     """A model or a source of data in a few words: its name, or its kind if it is an object."""
-    return (
-        "" if value is None else str(value) if isinstance(value, str | os.PathLike) else f"your {type(value).__name__}"
-    )
+    return str(value or "") if isinstance(value, str | os.PathLike | None) else f"your {type(value).__name__}"
 
 
 def relabelled(message: str, labels: Mapping[str, str]) -> str:

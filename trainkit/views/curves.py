@@ -40,12 +40,9 @@ def smooth(x: np.ndarray, y: np.ndarray, share: float) -> tuple[np.ndarray, np.n
     starts, finite = np.arange(0, len(y), math.ceil(len(y) / BUCKETS)), np.isfinite(y)
     reach = math.ceil(share * len(starts) / 2)
     window = np.hanning(2 * reach + 3)[1:-1]
-    steps, sums, counts = (
-        np.convolve(
-            np.add.reduceat(values if finite.all() else np.where(finite, values, 0), starts, dtype=float), window
-        )[reach:][: len(starts)]
-        for values in (x, y, finite)
-    )
+    known = (values if finite.all() else np.where(finite, values, 0) for values in (x, y, finite))
+    buckets = (np.add.reduceat(values, starts, dtype=float) for values in known)
+    steps, sums, counts = (np.convolve(each, window)[reach:][: len(starts)] for each in buckets)
     counts[counts == 0] = np.nan
     return steps / counts, sums / counts
 
@@ -61,9 +58,8 @@ def amount(count: float) -> str:
 def duration(seconds: float) -> str:
     """A time as people say it."""
     minutes, seconds = divmod(round(seconds), 60)
-    return (
-        f"{minutes // 60} h {minutes % 60} min" if minutes >= 60 else f"{minutes} min " * bool(minutes) + f"{seconds} s"
-    )
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours} h {minutes} min" if hours else f"{minutes} min {seconds} s" if minutes else f"{seconds} s"
 
 
 def short(value: float, digits: int = 3) -> str:
@@ -74,7 +70,7 @@ def short(value: float, digits: int = 3) -> str:
     if 0 < abs(value) < 0.001:
         mantissa, exponent = f"{value:.{digits - 1}e}".split("e")
         return f"{float(mantissa):g}e{int(exponent)}"
-    return f"{value:.{digits}g}"
+    return f"{value:.{digits}g}".replace("e+", "e")
 
 # %% ../../nbs/views/01_curves.ipynb #6ef5b684
 COLUMNS = ("step", "loss", "lr", "grad_norm", "tokens", "seconds")
@@ -163,8 +159,10 @@ class Curves(Columns):
         step, seconds, back = int(self["step"][-1]), self["seconds"][-1], min(self.size // 10 + 1, 1000)
         facts = {"step": f"{step:,}" + (f" of {self.steps:,}" if self.steps else "")}
         main = self.names[0]
-        facts[main] = short(self[main][-1], 4)
-        for name in self.validated(main)[:2]:
+        facts[main], recent = short(self[main][-1], 4), self[main][-back:]
+        if back > 1 and np.isfinite(recent).any():
+            facts["recent mean"] = short(recent[np.isfinite(recent)].mean(), 4)
+        for name in self.validated(main)[:1]:
             facts["validation" if name == main else name] = short(self.evals[-1][name], 4)
         if self.size > 1:
             _, speeds, unit = self.throughput()

@@ -36,12 +36,10 @@ def _reasons(hardware: Hardware, device: Device, precision: str) -> str:
         for why, wanted in (("no device or driver found", True), ("not in this build of torch", False))
         if (kinds := ", ".join(kind for kind in missing if bool(built[kind]) == wanted))
     ]
-    why = "the only device" if len(hardware.devices) == 1 else "the first accelerator"
-    advice = (
-        f"Recommended: {hardware.best.name}, {why} here. On {device.name} use {device.precision}, as {device.reason}."
-    )
+    name, why = device.name, "the only device" if len(hardware.devices) == 1 else "the first accelerator"
+    advice = f"Recommended: {hardware.best.name}, {why} here. On {name} use {device.precision}, as {device.reason}."
     if (fastest := _fastest(device)).precision != device.precision:
-        advice += f" To train all of a wide model, use {backend_for(device.name).explain(Config(), fastest, device)}."
+        advice += f" To train all of a wide model, use {backend_for(name).explain(Config(), fastest, device)}."
     emulated = alert(f"{device.label} only emulates {precision}, which is slow.") * (precision not in device.native)
     return soft(advice) + soft(" ".join([f"{amount(device.free)} of its memory is free.", *absent])) + emulated
 
@@ -87,11 +85,7 @@ class HardwarePicker(View):
         device, precision, processes = self.device.value, self.precision.value, self.processes.value
         if precision is not None and processes is not None:
             visible(self.int16, self.int16.value or self._fastest.int16 and precision == self._fastest.precision)
-            extra = {
-                "int16": self.int16.value,
-                "threads": self.threads.value,
-                "processes": processes != 1 and processes,
-            }
+            extra = {"int16": self.int16.value, "threads": self.threads.value, "processes": processes > 1 and processes}
             self.value = {"device": device.name, "precision": precision} | {k: v for k, v in extra.items() if v}
             self.reasons.value = _reasons(self.hardware, device, precision)
 

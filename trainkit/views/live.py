@@ -6,7 +6,6 @@
 __all__ = ['Steered', 'Watched', 'LivePlot', 'show']
 
 # %% ../../nbs/views/12_live.ipynb #0af9164f
-import os
 import time
 from collections.abc import Callable
 from html import escape
@@ -16,7 +15,8 @@ import ipywidgets as ui
 from IPython import get_ipython
 from IPython.display import display
 
-from ..runs.folder import LIVE, Folder, RunError
+from ..runs.files import FolderLost, RunError
+from ..runs.folder import LIVE, Folder
 from ..runs.recorder import Recorder
 from ..runs.run import Run, open_run
 from .branching import Branching
@@ -57,13 +57,12 @@ class Steered(View):
             control.observe(self.watch, "value")
 
     def _lay_out(self, steerable: bool) -> None:
-        *steering, set_rate = self.buttons.values()
+        self._steerable, (*steering, set_rate) = steerable, self.buttons.values()
         above = row(classed(self.title, "tk-fill"), *steering * steerable)
         looks = classed(row(self.shown, self.log_scale, self.smoothing), "tk-grow")
         below = row(looks, *[row(self.rate, set_rate)] * steerable)
-        self.arrange(
-            above, self.facts, self.alerts, self.branching, self.picture, below, self.answer, self.answers, self.notes
-        )
+        middle = self.facts, self.alerts, self.branching, self.picture
+        self.arrange(above, *middle, below, self.answer, self.answers, self.notes)
 
     def _order(self, label: str, action: Callable[[], Any], saying: str) -> ui.Button:
         def give() -> str:
@@ -80,8 +79,8 @@ class Steered(View):
         """Offer the controls that would work, under the run's name and status."""
         live, kernel = status in LIVE, cells()
         deaf = kernel is not None and kernel.busy and not kernel.concurrent  # a click would not arrive
-        why = "The controls return when the running cell ends." * (deaf and live and self.run.recipe != "recorded")
-        name = escape(self.run.folder.name)
+        why = "The controls return when the running cell ends." * (deaf and live and self._steerable)
+        name = escape(self.run.folder.name if status in ("deleted", "damaged") else self.run.name)
         self.title.value = f"<h4>{name} &nbsp;{badge(status)} &nbsp;<span class='tk-soft'>{why}</span></h4>"
         resumable = status in ("paused", "stopped") or status == "failed" and not blown_up
         for label, each in self.buttons.items():
@@ -109,18 +108,17 @@ class Watched(Steered):
     _main = "loss"
 
     def poll(self) -> float | None:
-        if not (self.run.folder / "run.json").exists():
-            return self._lost("deleted", f"The run's folder, {self.run.folder}, has been deleted or moved.")
         try:
+            if self.run.status == "damaged":
+                raise RunError(self.run.reason)
+            self.run.info  # noqa: B018 (it raises if the folder is gone, or holds another run by now)
             wait = paced(self._update)
         except RunError as error:
-            return self._lost("damaged", str(error))
+            self._enable("deleted" if isinstance(error, FolderLost) else "damaged", False)
+            self._curves, self.facts.value, self.alerts.value = None, "", alert(str(error), "")
+            visible(self.branching, False)
+            return None
         return wait if self._curves.status in LIVE else None
-
-    def _lost(self, status: str, why: str) -> None:
-        self._enable(status, False)
-        self._curves, self._drawn, self.facts.value, self.alerts.value = None, None, "", alert(why, "")
-        visible(self.branching, False)
 
     def _update(self) -> None:
         if self._curves is None or self._curves.run.folder != self.run.folder:
@@ -140,19 +138,16 @@ class Watched(Steered):
         self._enable(curves.status, self.branching.layout.display != "none")
 
     def _describe(self, curves: Curves) -> None:
-        live, rescue = (
-            curves.status in LIVE,
-            curves.run.recipe != "recorded" and hasattr(Run, "branch") and curves.blow_up(),
-        )
+        live, rescue = curves.status in LIVE, self._steerable and curves.blow_up()
         orders = curves.status, len(curves.marks("checkpoint")), len(curves.marks("lr"))
         if orders != self._orders and not self.answer.failed:
             self.answer.value = ""  # the order has been carried out
         if rescue and (self.branching.layout.display == "none" or not self._drawn or orders[0] != self._orders[0]):
-            self.branching.propose(curves)
+            self.branching.propose(self.run, curves)
         visible(self.branching, rescue)
         self._orders = orders
         facts = (f"<div><span class='tk-soft'>{escape(k)}</span><b>{v}</b></div>" for k, v in curves.facts().items())
-        begun = curves.events or curves.run.recipe == "recorded"
+        begun = curves.events or not self._steerable
         waiting = "Waiting for the first update…" if begun else "Loading the model and the data…"
         self.facts.value = f"<div class='tk-facts'>{''.join(facts)}</div>" if curves.size else soft(waiting * live)
         self.alerts.value = ("" if live else _ending(curves.run)) + "".join(map(alert, curves.warnings()))
@@ -163,7 +158,7 @@ class Watched(Steered):
 
 # %% ../../nbs/views/12_live.ipynb #94d5ba42
 class LivePlot(Watched):
-    """A run's curves as they grow, with buttons to steer it.
+    """The curves of a `Run` or a run folder as they grow, with buttons to steer it.
 
     Without a run, it records your own loop in `out`: call `log(loss=...)` after each of its `steps` updates.
     `resume=True` adds to the history that `out` holds already.
@@ -171,14 +166,7 @@ class LivePlot(Watched):
 
     _recorder: Recorder | None = None
 
-    def __init__(
-        self,
-        run: Run | str | os.PathLike | None = None,
-        *,
-        out: Any = None,
-        steps: int | None = None,
-        resume: bool = False,
-    ) -> None:
+    def __init__(self, run: Any = None, *, out: Any = None, steps: int | None = None, resume: bool = False) -> None:
         if run is not None and (out or steps or resume):
             raise TypeError("out=, steps= and resume= are for a loop of your own: give them or a run, not both.")
         if run is None:

@@ -20,7 +20,8 @@ TEXT_STYLE = """<style>
 .tk-alert {border-left: 3px solid #E69F00; background: #E69F0020; padding: 6px 10px; margin: 2px 0;
   white-space: pre-wrap} .tk-error {border-color: #D55E00; background: #D55E0020}
 .tk pre {font: 12px/1.5 var(--code); margin: 0; padding: 8px 10px; background: #8881; border-radius: 4px;
-  white-space: pre-wrap; max-height: 300px; overflow: auto} .tk img {max-width: 100%; display: block}
+  white-space: pre-wrap; word-break: normal; max-height: 300px; overflow: auto}
+.tk img {max-width: 100%; display: block}
 .tk.tk table {width: 100%; border-collapse: collapse; table-layout: fixed; font-size: 12px; margin: 0}
 .tk.tk :is(td, th) {text-align: left; vertical-align: top; padding: 3px 10px 3px 0; overflow-wrap: anywhere}
 .tk td > div {max-height: 9em; overflow: auto; white-space: pre-wrap} .tk th {color: var(--soft); font-weight: 600}
@@ -37,8 +38,8 @@ STYLE += """.tk.tk, .tk .jupyter-widgets {margin: 0; overflow: visible; min-widt
   align-items: end} .tk-grid > * {width: auto !important} .tk-wide {grid-column: span 2}
 .tk-rest {grid-column: span 3} .tk-most {grid-column: 1 / -2} .tk-first {grid-column: 1 / span 2}
 .tk-grid > .widget-inline-hbox:not(.widget-checkbox) {flex-direction: column; height: auto; align-items: stretch}
-.tk-grid > * > .widget-label {width: auto; text-align: left; height: 20px; line-height: 18px; font-size: 12px;
-  color: var(--soft)} .tk-grid > * > :is(input, select) {flex: none; width: 100%; height: 28px}
+.tk-grid > * > .widget-label {width: auto; text-align: left; height: auto; line-height: 18px; font-size: 12px;
+  white-space: normal; color: var(--soft)} .tk-grid > * > :is(input, select) {flex: none; width: 100%; height: 28px}
 .tk :is(input[type=text], select, textarea, button.jupyter-button) {border-radius: 4px}
 .tk input::placeholder, .tk textarea::placeholder {color: var(--soft); opacity: .75}
 .tk-row {gap: 8px; align-items: center; flex-wrap: wrap} .tk-row > .widget-button {width: auto; padding: 0 14px}
@@ -49,7 +50,8 @@ STYLE += """.tk.tk, .tk .jupyter-widgets {margin: 0; overflow: visible; min-widt
 .tk-status {border-radius: 10px; padding: 2px 10px; font-size: 12px; background: #8883; white-space: nowrap}
 .tk-running {background: #56B4E955} .tk-finished {background: #009E7344} .tk-paused {background: #E69F0055}
 .tk-failed, .tk-damaged, .tk-deleted {background: #D55E0055}
-.tk-runs > * + * {border-top: 1px solid var(--line); padding: 3px 0} .tk-runs .tk-row {flex-wrap: nowrap}
+.tk-line {display: grid; grid-template-columns: 1fr 72px 125px 135px; gap: 8px} .tk mark {padding: 0 4px}
+.tk-runs > * {border-top: 1px solid var(--line); padding: 3px 0} .tk-runs .tk-row {flex-wrap: nowrap}
 .tk .widget-tab.widget-tab > .widget-tab-contents {background: none; border: 0; border-top: 1px solid var(--line);
   padding: 12px 0; overflow: visible}
 .tk .widget-tab.widget-tab > * :is(.lm-TabBar-tab, .p-TabBar-tab) {flex: none; border: 0; background: none;
@@ -111,8 +113,7 @@ def answers(run: Run) -> str:
         cells = {name: f"{value:.3g}" if isinstance(value, float) else value for name, value in row.items()}
         earlier = {"before training": before[prompt]} if (prompt := str(row.get("prompt"))) in before else {}
         answer = {f"at step {step:,}" if step else "before training": cells.pop("answer", "")}
-        rows.append(
-            {name: cells.pop(name) for name in ("prompt", "reference") if name in cells} | earlier | answer | cells
-        )
+        asked = {name: cells.pop(name) for name in ("prompt", "reference") if name in cells}
+        rows.append(asked | earlier | answer | cells)
     header = list(max(rows, key=len))
     return table(header, [[row.get(name, "") for name in header] for row in rows], most=1500)

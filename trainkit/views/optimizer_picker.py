@@ -54,7 +54,7 @@ def _remarks(config: Config, steps: int | None) -> str:
     if steps and warmup > steps:
         found.append(f"The warm-up is longer than the run's {steps} steps, so the full rate is never reached.")
     if not steps and warmup >= 1:
-        found.append(f"The warm-up is longer than the run if that has under {warmup:g} steps. A share fits any.")
+        found.append(f"A run of under {warmup:g} steps would never finish this warm-up. A share such as 5% fits any.")
     return "".join(map(alert, found))
 
 # %% ../../nbs/views/14_optimizer_picker.ipynb #437b21e2
@@ -64,7 +64,8 @@ _probed: dict[tuple, list[dict]] = {}
 def _trainable(model: Any, lora: Any) -> torch.nn.Module:
     if isinstance(model, torch.nn.Module) and not lora:
         return model
-    from trainkit.recipes.models import add_lora, skeleton
+    from trainkit.recipes.adapters import add_lora
+    from trainkit.recipes.models import skeleton
 
     shapes = skeleton(getattr(model, "name_or_path", model))  # adapters would change the object itself
     with torch.device("meta"):
@@ -106,6 +107,7 @@ class Trials(View):
     """The learning-rate test and the comparison of optimizers. `trial()` gives the arguments for both."""
 
     trial: Callable[[], dict[str, Any]]
+    prepared: Callable[[], dict[str, Any]] | None = None  # the same for the recipe's task, if that takes others
     value = traitlets.Dict()
 
     def __init__(self) -> None:
@@ -120,13 +122,11 @@ class Trials(View):
         with Menu.lock:
             if self._tried not in (None, _subject(self.trial())):
                 self._tried, filled = None, self.lr.value == self._suggested
-                self.result.show(
-                    soft(f"The choices have changed, so the trial{' and its rate' * filled} no longer applied.")
-                )
+                self.result.show(soft(f"The choices changed, so the trial{' and its rate' * filled} had to go."))
                 self.lr.value, self._suggested = "" if filled else self.lr.value, None
 
     def _try(self, what: str, function: Callable[[dict[str, Any]], tuple[str, float | None]]) -> None:
-        trial = {k: v for k, v in self.trial().items() if k not in ("steps", "epochs", "lr", "min_lr", "out", "resume")}
+        trial = self.trial()
         if trial["model"] is None and trial.get("recipe", "auto") == "auto":
             self.result.show(alert("A trial needs a model and data: OptimizerPicker(model, data)."))
             return
@@ -135,7 +135,9 @@ class Trials(View):
         title = f"{what} for {model} on {data}"
 
         def work() -> str:
-            html, rate = self.result.apart(lambda: function(trial))
+            given = self.prepared() if self.prepared else trial
+            given = {k: v for k, v in given.items() if k not in ("steps", "epochs", "lr", "min_lr", "out", "resume")}
+            html, rate = self.result.apart(lambda: function(given))
             with Menu.lock:
                 if rate and self.result.wanted() and self.lr.value == before:
                     self.lr.value = self._suggested = f"{rate:.2g}"
@@ -209,9 +211,8 @@ class OptimizerPicker(Trials):
                 self.remarks.value = _remarks(config, self.steps)
                 self.preview.fill(lambda: _schedule(config, self.default_schedule, self.steps))
             except (ValueError, TypeError) as error:
-                self.remarks.value = alert(
-                    relabelled(str(error), {k: v.description for k, v in self.fields.items()}), ""
-                )
+                labels = {name: each.description for name, each in self.fields.items()}
+                self.remarks.value = alert(relabelled(str(error), labels), "")
                 self.preview.show()
 
     def survey(self, *_: Any) -> None:

@@ -32,9 +32,9 @@ class Slot(ui.HTML):
             self._latest, self.value = object(), html
             return self._latest
 
-    def fill(self, function: Callable[[], str | Iterator[str] | None], waiting: str = "") -> None:
-        """Show `waiting`, and then what `function` returns. A generator is shown as it goes."""
-        request = self.show(soft(waiting))
+    def fill(self, function: Callable[[], str | Iterator[str] | None], waiting: str = "", before: str = "") -> None:
+        """Show `waiting` after the HTML `before`, and then what `function` returns or yields."""
+        request = self.show(before + soft(waiting))
 
         def work() -> None:
             with self._lock:

@@ -6,121 +6,154 @@
 __all__ = ['TaskPicker']
 
 # %% ../../nbs/views/17_task_picker.ipynb #eb8427d3
-import hashlib
 import itertools
 import os
 from collections.abc import Callable
+from contextlib import suppress
+from inspect import Parameter
 from pathlib import Path
 from typing import Any
 
 import ipywidgets as ui
+from torch import nn
 
 from ..core.settings import SettingError, nearest
-from ..data import read_data, samples
-from ..recipes.finetuning import preview
-from .controls import card, classed, field, grid, typed, visible
+from ..data.sources import READING, read_source
+from ..recipes.preview import preview
+from .controls import card, classed, described, field, grid, parsed, titled, visible
 from .markup import soft, table
-from .polling import View
-from .recipe_forms import TASKS
+from .polling import View, discard
+from .recipe_forms import TASKS, Kind
 from .slot import Slot
+from .upload import Upload
 
-# %% ../../nbs/views/17_task_picker.ipynb #5524d5b2
+# %% ../../nbs/views/17_task_picker.ipynb #6581d002
+_SOURCES = {  # a label, a hint and a width
+    "model": ("Model", "a Hub name or a folder", "tk-rest"),
+    "data": ("Data", "the sample; or a path or Hub name", "tk-first"),
+    "unlabeled": ("Unlabelled data", "a path or Hub name", "tk-wide"),
+    "valid": ("Validation", "10% or a path", "tk-one"),
+}
+
+
+def _functions(given: Any) -> dict[str, Callable]:
+    each = given if isinstance(given, list | tuple) and len(given) < 20 else [given]
+    return {function.__name__: function for function in each if callable(function) and hasattr(function, "__name__")}
+
+
+def _fields(kind: Kind, name: str, given: Any) -> list[ui.Combobox]:
+    """The one or two fields of an argument."""
+    if columns := kind.task.form.get("columns", {}).get(name):
+        return [field(f"{label} column", described(given) or "auto") for label in columns]
+    default, functions = kind.fields[name].default, _functions(given)
+    hint = "default" if default is None else "needed" if default is Parameter.empty else default
+    label, hint, width = _SOURCES.get(name, (name.replace("_", " ").capitalize(), hint, "tk-one"))
+    hint = ", ".join(functions) or described(given) or (kind.models[0] if name == "model" and kind.models else hint)
+    return [classed(field(label, hint, [*functions, *kind.choices(name)]), width)]
+
+
+def _value(kind: Kind, name: str, texts: list[str], given: Any) -> Any:
+    """An argument's value, from what its fields hold."""
+    if not any(texts):
+        return kind.models[0] if given is None and name == "model" and kind.models else given
+    if len(texts) > 1 and texts[1]:
+        return texts[0] or name, texts[1]
+    verbatim = name in ("model", "data", "unlabeled", "sep", *kind.task.form.get("columns", {}))
+    return _functions(given).get(texts[0]) or (texts[0] if verbatim else parsed(texts[0]))
+
+
+def _tasks(task: str | None, given: dict[str, Any]) -> tuple[dict[str, Kind], str]:
+    """The recipes to offer, and the one to begin with."""
+    kinds, module = dict(TASKS), isinstance(given.get("model"), nn.Module)
+    if task is not None and task not in kinds:
+        raise SettingError(f"task={task!r} is not one of {', '.join(kinds)}.{nearest(task, kinds)}")
+    usual = task or ("fit" if module and "tokenizer" not in given else "finetune")
+    suited = [name for name in [usual, *([] if task else kinds)] if given.keys() <= kinds[name].fields.keys()]
+    if not suited:
+        wrong = min(given.keys() - kinds[usual].fields.keys())
+        raise SettingError(f"The task {usual!r} takes no {wrong}=.{nearest(wrong, kinds[usual].fields)}")
+    # A training function that asks for a model and suggests none is for a module of your own.
+    needy = [name for name, kind in kinds.items() if kind.call and "model" in kind.fields and not kind.models]
+    return {name: kind for name, kind in kinds.items() if module or name == suited[0] or name not in needy}, suited[0]
+
+# %% ../../nbs/views/17_task_picker.ipynb #3f4824cd
 class TaskPicker(View):
     """The task, and in `value` its arguments. Those `given` as objects are shown, and passed on as they are."""
 
-    def __init__(self, task: str, uploads: Path, **given: Any) -> None:
+    def __init__(self, task: str | None, uploads: Path, **given: Any) -> None:
+        given = {name: value for name, value in given.items() if value is not None}
+        self.kinds, task = _tasks(task, given)
         super().__init__()
-        if task not in TASKS:
-            raise SettingError(f"task={task!r} is not one of {', '.join(TASKS)}.{nearest(task, TASKS)}")
-        self.uploads, self.preview, self.targets = uploads, Slot(), Slot()
-        options = [(kind.title, name) for name, kind in TASKS.items() if name != "fit" or task == "fit"]
-        self.task = classed(ui.Dropdown(description="Task", options=options, value=task), "tk-wide")
-        self.upload = ui.FileUpload(description="Upload")
-
-        self.fields: dict[str, Any] = {
-            "model": classed(field("Model: Hub name or folder"), "tk-rest"),
-            "data": classed(field("Data: path or Hub name", "built-in sample"), "tk-first"),
-            "unlabeled": classed(field("Unlabelled data", "path or Hub name"), "tk-wide"),
-            "valid": field("Validation", "share or path"),
-            "text": field("Text column"),
-            "answer": field("Answer column"),
-            "pair": field("Second text"),
-            "label": field("Label column"),
-            "train_on": ui.Dropdown(description="Train on", options=[("answers", ""), ("all tokens", "all")]),
-            "tokenizer": field("Tokenizer", "char", ["char", "bpe"]),
-            "layers": field("Layers", 4),
-            "heads": field("Heads", 4),
-            "width": field("Width", 128),
-        }
-        self.objects = {}
-        for name, value in given.items():
-            if name in TASKS[task].fields and isinstance(value, str | int | float | os.PathLike) and value != "answers":
-                self.fields[name].value = str(value)
-            elif value is not None and name != "train_on":
-                self.objects[name] = value
-                if name in self.fields:
-                    self.fields[name].placeholder, self.fields[name].disabled = f"your {type(value).__name__}", True
-        self.form = grid()
+        self._texts = {k: str(v) for k, v in given.items() if isinstance(v, str | int | float | os.PathLike)}
+        self.objects = {name: value for name, value in given.items() if name not in self._texts}
+        options = [(kind.title, name) for name, kind in self.kinds.items()]
+        self.task = classed(ui.Dropdown(description="Task", options=options, value=task), "tk-rest")
+        self.upload = Upload(uploads, lambda path: setattr(self.fields["data"], "value", str(path)))
+        self.labels, self.settings, self._fields = dict[str, str](), dict[str, Any](), dict[str, list]()
+        self.preview, self.targets, self.form, self._rest = Slot(), Slot(self.labels), grid(), grid()
+        self.more = titled(ui.Accordion, {"More arguments": self._rest})
         self.on_change: Callable[[], Any] = bool
-        self.arrange(card("Task, model and data", self.form, self.preview, self.targets))
-        for control in (self.task, *self.fields.values()):
-            control.observe(self._changed, "value")
-        self.upload.observe(lambda _: self.trouble.fill(self._store_upload), "value")
+        self.arrange(card("Task, model and data", self.form, self.more, self.upload.status, self.preview, self.targets))
+        self.task.observe(self._build, "value")
+        self._build()
+
+    @property
+    def kind(self) -> Kind:
+        """The chosen recipe."""
+        return self.kinds[self.task.value]
+
+    def _build(self, change: Any = None) -> None:
+        kind, earlier, main, rest = self.kind, self._fields, [self.task], []
+        if change:  # the sources go along to another task
+            self._texts |= {name: parts[0].value for name, parts in earlier.items() if name in _SOURCES}
+        self._fields = {name: _fields(kind, name, self.objects.get(name)) for name in kind.fields}
+        self.fields = {name: parts[0] for name, parts in self._fields.items()}
+        self.labels.clear()
+        self.labels |= {name: each.description for name, each in self.fields.items()}
+        for name, parts in self._fields.items():
+            parts[0].value = self._texts.get(name, "")
+            hinted = (*_SOURCES, *self._texts, *self.objects, *kind.task.form.get("columns", ()))
+            usual = name in hinted or kind.choices(name) or kind.fields[name].default is not None
+            (main if usual and name not in READING else rest).extend([*parts, *[self.upload] * (name == "data")])
+            for part in parts:
+                part.observe(self._changed, "value")
+        self.form.children, self._rest.children = main, rest
+        visible(self.more, rest)
+        for part in itertools.chain(*earlier.values()):
+            discard(part)
         self._changed()
 
-    def _store_upload(self) -> None:
-        files = self.upload.value
-        for file in [v | {"name": k} for k, v in files.items()] if isinstance(files, dict) else files:
-            # A folder per content, so that a later upload never changes the data of an earlier call.
-            path = self.uploads / hashlib.sha256(file["content"]).hexdigest()[:8] / Path(file["name"]).name
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(file["content"])
-            self.fields["data"].value = str(path)
-
     def _changed(self, *_: Any) -> None:
-        task = self.task.value
-        kind, model = TASKS[task], self.fields["model"]
-        if kind.models and not model.disabled:
-            model.options, model.placeholder = kind.models, kind.models[0]
-        self.form.children = [
-            self.task,
-            *(w for name in kind.fields for w in (self.fields[name], *[self.upload] * (name == "data"))),
-        ]
-        visible(self.upload, "data" not in self.objects)
-        value: dict[str, Any] = {"model": kind.models[0]} if kind.models else {}
-        value |= {
-            name: text for name, each in self.fields.items() if name in kind.fields and (text := each.value.strip())
-        }
-        value |= typed({name: self.fields[name] for name in ("valid", "layers", "heads", "width") if name in value})
-        if second := value.pop("answer", None) or value.pop("pair", None):
-            value["text"] = (value.get("text", "text"), second)
-        value |= {
-            name: each
-            for name, each in self.objects.items()
-            if name in kind.fields or name not in ("model", "data", "valid")
-        }
-        self.value = value
+        texts = {name: [part.value.strip() for part in parts] for name, parts in self._fields.items()}
+        values = {name: _value(self.kind, name, texts[name], self.objects.get(name)) for name in texts}
+        self.value = value = {name: each for name, each in values.items() if each is not None}
+        self.preview.fill(lambda: self._rows(value), "Reading the data…" * ("data" in value))
+        self.check(self.settings)
         self.on_change()
-        self.targets.show()
-        self.preview.fill(lambda: self._rows(task, value), "Reading the data…")
 
-    def _rows(self, task: str, value: dict[str, Any]) -> str:
-        if not TASKS[task].sample:
-            return soft("This task makes its own data: chains of relations to follow." * (task == "looped"))
-        data = value.get("data")
-        rows = read_data(getattr(samples, TASKS[task].sample)() if data is None else data)
-        if not hasattr(rows, "__len__"):
-            return soft("The data is a stream. It is not previewed, as a look could use up its first rows.")
-        columns = rows.column_names
-        for name in ("text", "answer", "pair", "label"):
-            self.fields[name].options = columns
-        if task == "finetune" and value is self.value:
-            self.targets.fill(lambda: self._tokens(value), "Loading the tokenizer…")
-        cells = [[each[name] for name in columns] for each in itertools.islice(rows, 3)]
-        return table(columns, cells) + soft(f"{len(rows):,} rows")
+    def _rows(self, value: dict[str, Any]) -> str:
+        columns, data = self.kind.task.form.get("columns", ()), value.get("data")
+        with suppress(Exception):  # it is for the recipe to say whether it can read the data, and `check` asks it
+            if isinstance(data, str) or columns and hasattr(data, "__len__"):
+                rows = read_source(data, {name: value[name] for name in READING if name in value})
+                for part in (part for name in columns for part in self._fields.get(name, ())):
+                    part.options = rows.column_names
+                first = [[each[name] for name in rows.column_names] for each in itertools.islice(rows, 3)]
+                return table(rows.column_names, first, 80) + soft(f"{len(rows):,} rows")
+        return ""
 
-    def _tokens(self, value: dict[str, Any]) -> str:
-        wanted = {name: value[name] for name in ("model", "data", "tokenizer", "train_on", "text") if name in value}
-        return (
-            soft("The first row as the model sees it. It learns what is highlighted.") + preview(**wanted)._repr_html_()
-        )
+    def check(self, settings: dict[str, Any]) -> None:
+        """Read the data as the call would with these settings, and show what is learned, or the error."""
+        self.settings, task = settings, self.kind.task
+        arguments = {"model": None} | {k: v for k, v in self.value.items() if k in task.keywords()} | settings
+
+        def look() -> str:
+            self.preview.wait()
+            if not all(hasattr(arguments.get(name, ""), "__len__") for name in ("data", "unlabeled")):
+                return soft("The data is a stream. It is not previewed, as a look could use up its first rows.")
+            with suppress(NotImplementedError):
+                html = preview(recipe=task, **arguments)._repr_html_()
+                return soft("The first row as the model sees it. It learns what is highlighted.") + html
+            return ""
+
+        self.targets.fill(look, "Checking the model and the data…")
