@@ -25,7 +25,7 @@ from ..core.modules import logits_of, swapped, unwrapped
 from ..core.settings import Config, SettingError
 from ..data.tokens import TokenRows
 from .criteria import is_criterion, sum_and_count, summed_loss
-from .models import quiet
+from .models import computing, quiet
 from .recipe import Recipe
 
 # %% ../../nbs/recipes/04_language.ipynb #bde72472
@@ -57,7 +57,7 @@ def _path(model: Any, config: Config, options: dict[str, Any]) -> tuple[bool, Sh
     share, length = options.get("share_prefixes", False), options["defaults"]["max_length"]
     if not config.fast:
         return False, False, ["Prefixes are not shared, as that needs the fast path and fast=False."] * (share is True)
-    with quiet():
+    with quiet(), computing(model):
         unshared = why_not_fast(model, length, bool(share))
         padded = why_not_fast(model, length) if share and unshared else unshared
     if options.get("own_loss") == "function":
