@@ -9,7 +9,7 @@ from rouge_score.rouge_scorer import RougeScorer
 from tiny import EXACT, notes, pairs, same, saved, stop_at, transformer, untimed
 
 from trainkit import finetune, open_run
-from trainkit.recipes import answering
+from trainkit.recipes import answering, prompting
 from trainkit.recipes.generation import generate_tokens
 from trainkit.recipes.scores import score_answers
 
@@ -122,9 +122,9 @@ def test_a_metric_picks_the_best_step_and_stops_the_run(tokenizer):
 
 def test_scoring_hides_the_reference_and_leaves_the_training_as_it_was(tokenizer, monkeypatch):
     rows = [{"messages": chat("say", "cat", f"number {n}", f"secret {n}")} for n in range(9)]
-    asked, scored, real = [], [], answering.generate_tokens
+    asked, scored, real = [], [], prompting.generate_tokens
     monkeypatch.setattr(
-        answering, "generate_tokens", lambda *given, **more: asked.extend(given[1]) or real(*given, **more)
+        prompting, "generate_tokens", lambda *given, **more: asked.extend(given[1]) or real(*given, **more)
     )
 
     def noisy(references, answers):

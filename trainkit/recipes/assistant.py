@@ -13,8 +13,9 @@ from typing import Any
 from ..core.settings import Config
 from ..data.examples import read_examples
 from ..data.prompts import Format
-from .answering import Answering, as_prompts
+from .answering import Answering
 from .language import Language
+from .prompting import as_prompts
 
 # %% ../../nbs/recipes/25_assistant.ipynb #d19bdbae
 class Assistant(Answering, Language):

@@ -15,24 +15,10 @@ from .finetuning import finetune
 from ..runs.run import Run
 
 # %% ../../nbs/recipes/14_demo.ipynb #243ce3c4
-CITIES = [
-    "Oslo",
-    "Lima",
-    "Cairo",
-    "Tokyo",
-    "Dublin",
-    "Porto",
-    "Boston",
-    "Delhi",
-    "Sydney",
-    "Nairobi",
-    "Vienna",
-    "Seoul",
-    "Toronto",
-    "Athens",
-    "Havana",
-    "Prague",
-]
+_NAMES = """Oslo Lima Cairo Tokyo Dublin Porto Boston Delhi Sydney Nairobi Vienna Seoul Toronto Athens Havana Prague
+Tbilisi Cusco Gdansk Mombasa Tallinn Osaka Bilbao Windhoek Leipzig Oaxaca Tromso Izmir Hobart Ljubljana Cardiff Kigali
+Antwerp Valparaiso Halifax Jaipur Bordeaux Dakar Krakow Nagoya Tampere Salzburg Recife Palermo Utrecht Tucson Busan"""
+CITIES = _NAMES.split()
 NEW_CITIES = ["Madrid", "Denver", "Lagos", "Zurich", "Manila", "Naples", "Glasgow", "Quito"]
 _DAYS = ["Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday"]
 _NUMBERS = dict(enumerate(["two", "three", "four", "five", "six", "seven", "eight"], 2))

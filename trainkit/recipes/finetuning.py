@@ -22,7 +22,6 @@ from .exporting import EXPORTS
 from .language import check_sharing, loss_options
 from .models import length_limit, load_tokenizer
 from .other_models import handed_over
-from .preview import preview  # noqa: F401
 from ..runs.run import Run
 from ..runs.signatures import takes_settings
 from ..runs.train import train
@@ -90,7 +89,9 @@ class Finetune(Assistant):
         everything, counts = _everything(train_on), Counter[str]()
         options = answer_options(config, **answering)
         options |= loss_options(loss, label_smoothing) | {"share_prefixes": check_sharing(share_prefixes)}
-        rows = read_examples(data, text, config.steps and config.steps * (config.batch_size or 8) + 128, reading)
+        rows = read_examples(
+            data, text, lambda: config.steps and config.steps * (config.batch_size or 8) + 128, reading
+        )
         read = partial(read_examples, text=text, most=1000, reading=reading)
         parts = with_validation(rows, valid, read, config.seed, most=128)
         tokenizer = load_tokenizer(model, tokenizer)
