@@ -95,6 +95,20 @@ def averaged(out, **settings):
     return fit(model, loader, (x, y.float()), **settings)
 
 
+def halved(root, **settings):
+    """In bf16, with a record of the type that the loss finds a weight in."""
+    settings |= SETTINGS | {"precision": "bf16", "steps": 3}
+    model = nn.Sequential(nn.LayerNorm(4), *mlp(0))
+    net = nn.ModuleDict({"norm": model[0], "body": model[1:]})
+
+    def loss(model, batch):
+        log(bits=model.norm.weight.element_size() * 8)
+        return F.cross_entropy(model.body(model.norm(batch[0])), batch[1])
+
+    fit(net, points(), loss=loss, out=f"{root}/net", **settings)
+    finetune("base", pairs(9), 0, batch_size=4, out=f"{root}/language", **settings)
+
+
 def exchanges(root):
     for kind in ("halfway", "after-all", "reentrant"):
         patchy(f"{root}/patchy-{kind}", kind)
@@ -135,6 +149,7 @@ def everything(root):
         mlp(0), points(), points(5, 1), steps=99, eval_every=1, patience=2, min_delta=9, out=f"{root}/early", **SETTINGS
     )
     exchanges(root)
+    halved(f"bf16-{root}", shard=True)
 
 
 if __name__ == "__main__":

@@ -196,7 +196,7 @@ def test_micro_batches_are_planned_from_free_memory(monkeypatch):
         ({"optimizer": lambda groups: torch.optim.LBFGS(groups[0]["params"])}, "by itself"),
         ({"patience": 2}, "needs validation"),
         ({"valid": points(), "metric": "f1"}, "loss, accuracy"),
-        ({"metric": "bleu"}, "direction"),
+        ({"metric": "luck"}, "direction"),
         ({"loss": lambda model, batch: model(batch[0])}, "one number"),
         ({"callbacks": [Callback]}, "not a callback"),
         ({"device": "cuda:9"}, "not available"),

@@ -339,6 +339,7 @@ dist.destroy_process_group()
 """
 
 
+@pytest.mark.long
 def test_rows_that_shard_match_one_process(tmp_path):
     loopback = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     commands = [[sys.executable, "-c", SHARDED, rank, str(tmp_path / "store")] for rank in "01"]

@@ -6,16 +6,19 @@ import socket
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import psutil
 import pytest
 import ranks_script
 import torch
 import torch.nn.functional as F
+from safetensors.torch import load_file
 from tiny import EXACT, mlp, notes, points, same, saved, transformer, until
 from transformers import AutoModelForCausalLM
 
 from trainkit import RunError, fit, list_runs, open_run
+from trainkit.core.checkpoint import DamagedCheckpoint, copy_checkpoint, read_checkpoint, remove_checkpoint
 
 LOOPBACK = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
@@ -43,6 +46,27 @@ def alike(run, other):
         assert {n: ours[n] for n in names} == pytest.approx({n: theirs[n] for n in names}, rel=1e-4, nan_ok=True), run
 
 
+def check_shards(folder):
+    """Each rank wrote half of the state, nothing is pickled or left over, and damage to a shard is noticed."""
+    path = max(Path(folder).glob("checkpoints/*.safetensors"))
+    assert {each.name.split(".")[0] for each in path.parent.glob("*.shards")} == {
+        each.stem for each in path.parent.glob("*.safetensors")
+    }
+    files = sorted(path.parent.glob(f"{path.name}.*.shards/*"))
+    sizes = [sum(tensor.nbytes for tensor in load_file(file).values()) for file in files]
+    assert len(sizes) == 2 and sizes[0] == sizes[1] > path.stat().st_size
+    copy_checkpoint(path, copied := Path("copy/other.safetensors"))
+    same(read_checkpoint(copied)["model"], read_checkpoint(path)["model"])
+    shard = max(copied.parent.glob("*.shards/*"))
+    content = shard.read_bytes()
+    for damage in (shard.unlink, lambda: shard.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))):
+        damage()
+        with pytest.raises(DamagedCheckpoint, match=shard.name):
+            read_checkpoint(copied, lazy=True)
+    remove_checkpoint(copied)
+    assert not os.listdir("copy")
+
+
 def test_two_torchrun_nodes_match_one_process_plain_and_sharded(tokenizer):
     (
         saved(transformer("llama", tie_word_embeddings=True), tokenizer),
@@ -61,6 +85,13 @@ def test_two_torchrun_nodes_match_one_process_plain_and_sharded(tokenizer):
     plain, sharded = (open_run(f"two/language-{kind}").evals[-1]["bytes"] for kind in ("plain", "sharded"))
     assert sharded < 0.51 * plain
 
+    for name in ("net", "language"):
+        one, two = (open_run(f"bf16-{root}/{name}") for root in ("one", "two"))
+        assert [record["loss"] for record in two.history] == pytest.approx([r["loss"] for r in one.history], rel=0.02)
+        assert {weight.dtype for weight in two.weights().values()} == {torch.float32}
+    assert [open_run(f"bf16-{root}/net").latest["bits"] for root in ("one", "two")] == [32, 16]
+    check_shards("two/half-sharded")
+
     whole = open_run("one/language-plain")
     for kind in ("plain", "sharded"):
         alike(open_run(f"handed-{kind}"), whole)  # one process, then two
@@ -68,6 +99,7 @@ def test_two_torchrun_nodes_match_one_process_plain_and_sharded(tokenizer):
     same(AutoModelForCausalLM.from_pretrained(open_run("two/language-sharded").export("export")), whole.model, 1e-5)
 
 
+@pytest.mark.long
 def test_accelerate_launch_trains_together():
     launcher = [
         "accelerate.commands.launch",

@@ -14,7 +14,6 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.data import TensorDataset
 
 from ..core.batches import IGNORE, Batches, hold_out
 from ..core.evaluation import added
@@ -115,15 +114,6 @@ class Fit(Task):
     ) -> Self:
         return cls(model, *hold_out(data, valid, config.seed), loss=loss, collate=collate, metrics=metrics)
 
-    def collate(self, rows: list) -> Any:
-        return self.functions.get("collate", super().collate)(rows)
-
-    def batch(self, data: Any, keys: list) -> Any:
-        if type(data) is TensorDataset and "collate" not in self.functions:  # one lookup instead of one per row
-            index = torch.from_numpy(np.array(keys))
-            return [tensor.index_select(0, index.to(tensor.device)) for tensor in data.tensors]
-        return super().batch(data, keys)
-
     def _compared(self, output: Any, target: Any) -> tuple[Tensor, Any]:
         return summed_loss(self.own_loss, output, target) if self.compares else _supervised(output, target)
 
@@ -188,7 +178,9 @@ def _own_metrics(task: Fit, training: Any, data: Any) -> dict[str, Any]:
     with ExitStack() as hooks, suppress(Exception):  # a metric may be undefined on so few rows
         for module in training.model.modules():
             hooks.enter_context(module.register_forward_hook(watch))
-        training.call(sums, task.batch(data, keys[:2]), 2)
+        batch = task.batch(data, keys[:2])
+        watch(training.model, tuple(batch.values() if isinstance(batch, Mapping) else batch), batch)
+        training.call(sums, batch, 2)
     if keys and max(sizes) * len(keys) / 2 <= ONE_BATCH_BYTES:
         with suppress(RuntimeError):  # rows that only stack within their own batches, or a small device
             return Task.summarise(task, training.call(sums, task.batch(data, keys), len(keys)))
