@@ -25,7 +25,9 @@ from .packing import check_close
 def flash(parts: Sequence[Tensor], bounds: tuple, causal: bool, scale: float, p: float, window: int | None) -> Any:
     """Flash attention over rows of unequal length."""
     reach = window - 1 if window else -1
-    return varlen_attn(*parts, *bounds, scale=scale, window_size=(reach, 0 if causal else reach))  # type: ignore[call-arg]
+    (query, key, value), (starts, key_starts, most, most_keys) = parts, bounds
+    sides = reach, 0 if causal else reach
+    return varlen_attn(query, key, value, starts, key_starts, most, most_keys, scale=scale, window_size=sides)
 
 
 def efficient(parts: Sequence[Tensor], bounds: tuple, causal: bool, scale: float, p: float, window: int | None) -> Any:

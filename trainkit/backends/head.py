@@ -190,7 +190,7 @@ class _Losses(torch.autograd.Function):
         d_weight = torch.zeros_like(weight) if wants[1] and not how.in_place else None
         if wants[1]:
             weighted = (inputs * above[:, None]).to(inputs.dtype)
-            _add_weight_gradient(how.use.addmm, weight.grad if how.in_place else d_weight, d_logits, weighted)
+            _add_weight_gradient(how.use.addmm, weight.grad if d_weight is None else d_weight, d_logits, weighted)
         return d_hidden, d_weight, d_logits @ above.to(inputs.dtype) if wants[2] else None, None, None
 
 

@@ -105,7 +105,8 @@ class Layout:
         """The blocks and their masks, the places of all queries and keys, and where each token's output will be."""
         if (causal, window, dtype) not in self._plans:
             blocks = _blocks(self.lengths, self.shared, causal, window)
-            queries, keys = (np.concatenate([block[side].ravel() for block in blocks]) for side in (0, 1))
+            queries = np.concatenate([block.queries.ravel() for block in blocks])
+            keys = np.concatenate([block.keys.ravel() for block in blocks])
             places = [torch.from_numpy(each).to(self.device) for each in (queries, keys, np.unique(queries, True)[1])]
             seen = [block.seen is not None and torch.from_numpy(block.seen).to(self.device) for block in blocks]
             masks = [None if each is False else torch.where(each[:, None], 0.0, -torch.inf).to(dtype) for each in seen]

@@ -113,7 +113,7 @@ def _softmax_back(shares: Any, d: Any, keys: int, scale: float) -> None:
     for at in range(0, keys * LANES, LANES):
         store(d + at, load(shares + at) * scale * (load(d + at) - mean))
 
-
+# %% ../../../nbs/backends/cpu/06_attention.ipynb #4174845d
 @Kernel
 def _attend(
     task: int,
