@@ -40,6 +40,7 @@ if TYPE_CHECKING:
     from .recipes.preview import preview as preview
     from .experiments.sweeps import sweep as sweep
     from .experiments.sweep_folder import open_sweep as open_sweep
+    from .data import clear_cache as clear_cache
 
 _PACKAGES = ("optim", "core", "runs", "data", "backends", "recipes", "experiments", "views")
 _MODULES = {
@@ -87,6 +88,7 @@ _MODULES = {
     "sweep": "experiments.sweeps",
     "open_sweep": "experiments.sweep_folder",
     "tag": "recipes.tagging",
+    "clear_cache": "data",
 }
 __all__ = sorted(_MODULES)
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from .columns import each_row
+from .arrow import each_row
 from .prompts import Encoded, Format
 from .rows import Row
 from .tokens import IGNORE, TokenRows

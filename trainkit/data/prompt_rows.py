@@ -14,8 +14,9 @@ from typing import Any
 import xxhash
 from datasets import Features, Value
 
+from .arrow import each_row
 from .chats import as_chat, holds_messages
-from .columns import Columns, cell_text, each_row
+from .columns import Columns, cell_text
 from .language_rows import chat_cells, extra_columns
 from .names import SYNONYMS
 from .preference_rows import is_chat, prompt_columns

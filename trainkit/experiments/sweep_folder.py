@@ -19,7 +19,8 @@ import pandas as pd
 from filelock import FileLock
 
 from ..registry import VIEWS, lookup
-from ..runs.folder import Files, Folder, RunError
+from ..runs.files import Files, RunError
+from ..runs.folder import Folder
 from ..runs.run import Run
 
 # %% ../../nbs/experiments/06_sweep_folder.ipynb #e9aa59cd

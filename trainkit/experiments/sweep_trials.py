@@ -23,7 +23,8 @@ from ..core.settings import Config, SettingError
 from ..core.task import Task
 from .spaces import CHECKS, is_poor, next_point
 from .sweep_folder import ENDED, Ledger, labelled, ranking
-from ..runs.folder import Folder, RunError
+from ..runs.files import RunError
+from ..runs.folder import Folder
 from ..runs.jobs import Job, failure
 from ..runs.rounds import InRounds
 from ..runs.run import Run, start

@@ -26,7 +26,8 @@ from .spaces import describe, label, optuna
 from .sweep_folder import Ledger, Sweep
 from .sweep_trials import work
 from ..registry import RECIPES, lookup
-from ..runs.folder import Folder, RunError
+from ..runs.files import RunError
+from ..runs.folder import Folder
 from ..runs.jobs import Job, make_job
 from ..runs.train import job_of, train
 from ..runs.workers import detach

@@ -58,9 +58,14 @@ def new_model(architecture: Any, layers: int, heads: int, width: int, tokenizer:
 # %% ../../nbs/recipes/15_architectures.ipynb #7fc4a54f
 def fast_start(model: Any) -> None:
     """Start a Llama-like model with large embeddings."""
+    embeddings = model.get_input_embeddings().weight
     with torch.no_grad():
-        model.get_input_embeddings().weight.mul_(10)
-        model.model.norm.weight.div_(10)
+        if embeddings.numel() < model.num_parameters() / 20:
+            model.config.tie_word_embeddings, model.all_tied_weights_keys = False, {}
+            model.lm_head.weight = nn.Parameter(torch.randn_like(embeddings) * embeddings.std())
+        else:
+            model.model.norm.weight.div_(10)
+        embeddings.mul_(10)
 
 
 def fast_settings(config: Config, width: int, length: int) -> dict[str, Any]:

@@ -18,10 +18,10 @@ from ..core.settings import Config, SettingError
 from ..data.corpus import Survey, Windows, tokenised
 from ..data.documents import corpus_windows, documents
 from ..data.sources import reading_parameters, take_reading
-from .answering import as_prompts
 from .architectures import fast_settings, fast_start, new_model
 from .language import Language, loss_options
 from .models import length_limit, load_tokenizer
+from .prompting import as_prompts
 from ..runs.run import Run
 from ..runs.signatures import takes_settings
 from ..runs.train import train
@@ -70,7 +70,10 @@ class Pretrain(Language):
         if preset:
             known = getattr(given, "config", given)
             defaults |= fast_settings(config, getattr(known, "hidden_size", width), length)
-        needed = (config.steps or defaults["steps"]) * (config.batch_size or defaults["batch_size"]) * length
+
+        def needed() -> int:
+            return (config.steps or defaults["steps"]) * (config.batch_size or defaults["batch_size"]) * length
+
         choice = tokenizer if tokenizer in ("char", "bpe") else load_tokenizer(None, tokenizer)
         tokenizer, rows, held = corpus_windows(
             data, valid, text, choice, vocab_size, length, needed, config.seed, reading

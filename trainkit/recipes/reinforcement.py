@@ -18,7 +18,7 @@ from torch import nn
 
 from ..core.settings import Config, SettingError
 from ..data import post_samples
-from ..data.columns import each_row
+from ..data.arrow import each_row
 from ..data.prompt_rows import Prompts, prompt_rows, reference_column, tokenise_prompts
 from ..data.prompts import Preview
 from ..data.reading import read_data

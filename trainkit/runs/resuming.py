@@ -12,9 +12,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..core.backend import backend_for
-from ..core.batches import Batches, fingerprint, is_stream
+from ..core.batches import Batches, fingerprint
 from ..core.checkpoint import copy_checkpoint, naming, remove_checkpoint
 from ..core.hardware import pick_device
+from ..core.loaders import is_stream
 from ..core.settings import Config, SettingError
 from ..core.task import Task
 from .exports import follow_umask
