@@ -87,7 +87,7 @@ def test_two_torchrun_nodes_match_one_process_plain_and_sharded(tokenizer):
 
     for name in ("net", "language"):
         one, two = (open_run(f"bf16-{root}/{name}") for root in ("one", "two"))
-        assert [record["loss"] for record in two.history] == pytest.approx([r["loss"] for r in one.history], rel=0.02)
+        assert [record["loss"] for record in two.history] == pytest.approx([r["loss"] for r in one.history], rel=0.003)
         assert {weight.dtype for weight in two.weights().values()} == {torch.float32}
     assert [open_run(f"bf16-{root}/net").latest["bits"] for root in ("one", "two")] == [32, 16]
     check_shards("two/half-sharded")

@@ -128,13 +128,12 @@ def sharded(model: nn.Module, device: str, ranks: Ranks, precision: str = "fp32"
         parameter.data = parameter.new_empty(0)
     # A batch norm's weights must have the type of its statistics, which are fp32.
     exact = precision == "fp32" or any(hasattr(module, "running_mean") for module in model.modules())
-    for module in caller.modules() if device == "cpu" and not exact else ():
-        if (
-            isinstance(module, nn.LayerNorm | nn.GroupNorm) and module.weight is not None
-        ):  # autocast skips these on a CPU
+    for module in caller.modules() if device == "cpu" and not exact else ():  # there, autocast leaves norms alone
+        if isinstance(module, nn.LayerNorm | nn.GroupNorm) and module.weight is not None:
             module.register_forward_pre_hook(lambda norm, inputs: inputs[0].to(norm.weight.dtype))
-    for module in [*blocks(caller.model), caller]:  # the caller's input is the batch, whose targets must stay exact
-        half = MixedPrecisionPolicy(PRECISIONS[precision], torch.float32, cast_forward_inputs=module is not caller)
+    # Inputs are left to autocast: casting them all would round the targets, and lose what rides on a mask.
+    half = MixedPrecisionPolicy(PRECISIONS[precision], reduce_dtype=torch.float32, cast_forward_inputs=False)
+    for module in [*blocks(caller.model), caller]:
         fully_shard(module, mesh=mesh, reshard_after_forward=True, mp_policy=MixedPrecisionPolicy() if exact else half)
     yield caller
     for parameter, shard, home in zip(model.parameters(), caller.parameters(), homes):
