@@ -89,7 +89,8 @@ def test_a_cpu_cuts_long_batches_into_passes_that_keep_the_gradient_and_exact_re
         with model.get_input_embeddings().register_forward_pre_hook(
             lambda module, inputs: passes.append(inputs[0].numel())
         ):
-            return finetune(model, pairs(), 0, tokenizer=tokenizer, batch_size=11, **settings), passes
+            settings |= {"batch_size": 11, "share_prefixes": False}
+            return finetune(model, pairs(), 0, tokenizer=tokenizer, **settings), passes
 
     monkeypatch.setattr("trainkit.backends.cpu.backend.PASS_VALUES", 0)
     monkeypatch.setattr("trainkit.backends.cpu.backend.PASS_TOKENS", 40)
@@ -310,6 +311,6 @@ def test_estimate_plans_for_a_lighter_batch_that_runs_whole(tokenizer, monkeypat
 
     def activations(rows):
         settings = EXACT | {"tokenizer": tokenizer, "valid": 0, "batch_size": 2, "shuffle": False}
-        return estimate(transformer(), rows, **settings).activations
+        return estimate(transformer(), rows, share_prefixes=False, **settings).activations
 
     assert activations(light + heavy) == activations(light) > activations(heavy)

@@ -163,9 +163,10 @@ def test_a_run_never_goes_on_without_its_own_loss(tokenizer):
         {"label_smoothing": 0.1, "loss": focal},
     ],
 )
-def test_a_wrong_value_is_refused_before_the_model_is_looked_for(wrong):
+def test_a_wrong_value_is_refused_before_any_data_or_weights_are_read(wrong):
+    transformer().config.save_pretrained("only-a-config")
     with pytest.raises(ValueError, match=min(wrong)):
-        finetune("no/such/model", **wrong)
+        finetune("only-a-config", "no-such-file.jsonl", **wrong)
 
 
 @pytest.mark.parametrize("settings", [{}, {"activation_checkpointing": True}, {"loss": nn.CrossEntropyLoss()}])

@@ -127,7 +127,8 @@ def _forward(twin: Callable, plain: Callable, skipped: list[nn.Module], *inputs:
 def _check(layer: Any, twin: Callable, model: Any, dtype: torch.dtype) -> None:
     x = torch.randn(1, 6, model.config.hidden_size, generator=torch.Generator().manual_seed(0)).to(model.dtype)
     layout, rotary = KernelLayout([2, 4], "cpu"), getattr(model.base_model, "rotary_emb", None)
-    with torch.no_grad(), mode(layer, training=False):
+    half = torch.autocast("cpu", enabled=dtype == torch.bfloat16)  # frozen layers may be in bf16 among others in fp32
+    with torch.no_grad(), mode(layer, training=False), half:
         turns = {"position_embeddings": rotary(x, torch.arange(6)[None])} if rotary else {}
         plain = layer.forward(x, attention_mask=layout.mask(), **turns)
         check_close(twin(x[0], layout, turns.get("position_embeddings")), plain[0], "outputs", dtype)
