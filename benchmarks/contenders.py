@@ -233,8 +233,8 @@ def peak_memory(device: str = BEST.name) -> int:
 
 
 CONTENDERS: dict[str, Callable] = {
-    "trainkit": trainkit,
-    "trainkit-int16": lambda job: trainkit(job, int16=True),
+    "trainkit": lambda job: trainkit(job, int16=False),
+    "trainkit-int16": lambda job: trainkit(job, int16=True, precision="fp32"),
     "trainer": trainer,
     "trainer-tuned": lambda job: trainer(job, tuned=True),
     "trainer-bf16": lambda job: trainer(job, bf16=True),

@@ -110,6 +110,23 @@ def test_notebooks_are_numbered_once_and_no_cell_is_over_100_lines():
     assert [cell for cell in cells if cell[1] > 100] == []
 
 
+def test_every_link_of_the_manual_and_the_notebooks_leads_somewhere():
+    texts = {page: page.read_text() for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
+    for path in ROOT.glob("nbs/**/[!.]*.ipynb"):
+        cells = [] if ".ipynb_checkpoints" in path.parts else json.loads(path.read_bytes())["cells"]
+        texts[path] = "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "markdown")
+    links = [(page, link) for page, text in texts.items() for link in re.findall(r"\]\((?!https?:)([^) ]+)\)", text)]
+
+    def leads(page, link):
+        name, _, anchor = link.partition("#")
+        target = (page.parent / name).resolve() if name else page
+        headings = re.findall(r"^#+ (.*)", texts.get(target, ""), re.M)
+        anchors = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+        return target.exists() and anchor.lower() in ["", *anchors]
+
+    assert len(links) > 100 and [f"{page.name}: {link}" for page, link in links if not leads(page, link)] == []
+
+
 def test_every_module_and_name_of_release_0_1_is_still_there():
     released = json.loads((ROOT / "tests/fixtures/names-0.1.json").read_text())
     gone = {

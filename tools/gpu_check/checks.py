@@ -14,7 +14,7 @@ from torch import nn
 import trainkit
 from trainkit.core.hardware import Device, pick_device
 
-from .materials import labelled, pairs, saved, texts
+from .materials import labelled, listed, pairs, preferences, saved, tagged, texts
 
 CLASSIFIER = "AutoModelForSequenceClassification"
 TOLERANCE = {"fp32": 1e-3, "fp16": 0.02, "bf16": 0.08}  # of the gradient's length
@@ -72,6 +72,23 @@ def labels(run: Any) -> Any:
     return run.predict(texts(5)).label.tolist()
 
 
+def loss(run: Any) -> Any:
+    return round(run.evaluate()["loss"], 2)
+
+
+def encoder() -> str:
+    return saved("bert", "AutoModelForMaskedLM")
+
+
+def t5() -> str:
+    return saved("t5", "AutoModelForSeq2SeqLM", d_ff=128, d_kv=16, num_decoder_layers=2, decoder_start_token_id=0)
+
+
+def length(completions: list[str], **_: Any) -> list[float]:
+    return [float(len(each)) for each in completions]
+
+
+SAMPLING = {"reward": length, "generations": 2, "max_new_tokens": 3, "beta": 0.1}
 # For each recipe: its call, and a use of the trained model.
 RECIPES: dict[str, tuple[Callable, Callable]] = {
     "fit": (lambda **s: trainkit.fit(*mlp(), mlp()[1], **s), lambda run: run.predict(mlp()[1][0]).label.tolist()),
@@ -79,9 +96,18 @@ RECIPES: dict[str, tuple[Callable, Callable]] = {
     "finetune, LoRA": (lambda **s: trainkit.finetune(saved("llama"), pairs(), pairs(4), lora=4, **s), answer),
     "pretrain": (lambda **s: trainkit.pretrain([" ".join(texts(60))], layers=1, width=32, max_length=16, **s), answer),
     "classify": (lambda **s: trainkit.classify(saved("bert", CLASSIFIER), labelled(), labelled(6), **s), labels),
+    "classify, several labels": (lambda **s: trainkit.classify(encoder(), listed(), listed(), **s), loss),
+    "tag": (lambda **s: trainkit.tag(encoder(), tagged(), tagged(), **s), lambda run: len(run.predict(texts(3)))),
+    "finetune, masked words": (
+        lambda **s: trainkit.finetune(encoder(), [{"text": t} for t in texts(20)], 4, **s),
+        loss,
+    ),
+    "finetune, T5": (lambda **s: trainkit.finetune(t5(), pairs(), pairs(4), **s), answer),
+    "dpo": (lambda **s: trainkit.dpo(saved("llama"), preferences(), 4, **s), answer),
+    "grpo": (lambda **s: trainkit.grpo(saved("llama"), texts(16), 0, **SAMPLING, **s), answer),
     "train_looped": (
         lambda **s: trainkit.train_looped(hops=2, width=16, loops=2, **s),
-        lambda run: round(run.evaluate()["loss"], 2),
+        loss,
     ),
 }
 
@@ -89,8 +115,9 @@ RECIPES: dict[str, tuple[Callable, Callable]] = {
 def life(device: Device, recipe: str) -> str:
     """A run that is stopped and resumed ends as one on the CPU does, answers alike, and exports."""
     call, use = RECIPES[recipe]
-    expected, run = call(**STEADY, **CPU), call(**STEADY, **on(device), callbacks=[stop_at(2)])
-    run = run.resume(callbacks=[]) if recipe == "fit" else trainkit.open_run(run.folder).resume()
+    draws = recipe == "grpo"  # a GPU draws other answers than the CPU, so there the run is compared with its like
+    expected, run = call(**STEADY, **on(device) if draws else CPU), call(**STEADY, **on(device), callbacks=[stop_at(2)])
+    run = run.resume(callbacks=[]) if recipe in ("fit", "grpo") else trainkit.open_run(run.folder).resume()
     error = distance(run.weights(), expected.weights())
     assert len(run.history) == 4 and error < 1e-3, f"the weights are {error:.0e} from those on the CPU"
     assert use(run) == use(expected), f"{use(run)!r} is not the CPU's {use(expected)!r}"

@@ -54,3 +54,18 @@ def pairs(count: int = 16, usual: int = 8) -> list[dict[str, str]]:
 def labelled(count: int = 16) -> list[dict[str, str]]:
     """Texts in two classes."""
     return [{"text": text, "label": "odd" if row % 2 else "even"} for row, text in enumerate(texts(count))]
+
+
+def listed() -> list[dict[str, Any]]:
+    """Texts with one or two labels each."""
+    return [row | {"label": [row["label"], *["long"] * (len(row["text"]) > 40)]} for row in labelled()]
+
+
+def tagged() -> list[dict[str, list[str]]]:
+    """Words, of which the short ones are entities."""
+    return [{"tokens": t.split(), "tags": ["B-X" if len(word) < 4 else "O" for word in t.split()]} for t in texts(16)]
+
+
+def preferences() -> list[dict[str, str]]:
+    """Prompts with a better and a worse answer."""
+    return [{"prompt": row["prompt"], "chosen": " w9 w8", "rejected": row["completion"]} for row in pairs(20)]
