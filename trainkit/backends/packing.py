@@ -15,13 +15,16 @@ import torch
 from torch import nn
 
 from .layout import Layout, attend_padded
-from ..core.modules import swapped
+from ..core.modules import is_spread, swapped
 
 # %% ../../nbs/backends/02_packing.ipynb #6b835d6b
 def _attention(
     plain: Callable, module: nn.Module, query: Any, key: Any, value: Any, attention_mask: Any, **options: Any
 ) -> tuple:
     layout, window, cap = getattr(attention_mask, "rows", None), options.get("sliding_window"), options.get("softcap")
+    if layout is None and attention_mask is not None and attention_mask.shape[-1] == 1 < key.shape[2]:
+        # A copy of the layout's mask has lost the layout. Going on would let the rows see each other.
+        raise RuntimeError("A hook or a wrapper replaced the attention mask of packed rows. Train with fast=False.")
     if layout is None and not cap:
         return plain(module, query, key, value, attention_mask, **options)
     if unusual := [name for name in ("s_aux", "position_bias") if options.get(name) is not None]:
@@ -58,6 +61,8 @@ def check_packable(model: Any, max_length: int) -> None:
     """Raise if the model's class or config shows that it cannot be packed."""
     if not (getattr(model, "_supports_sdpa", False) or getattr(model, "_supports_attention_backend", False)):
         raise NotImplementedError("it has its own kind of attention")
+    if is_spread(model):  # the mask would be copied from device to device
+        raise NotImplementedError("it is spread over several devices")
     config = model.config.get_text_config()
     for name in ("attention_chunk_size", "window_size"):
         if 0 < (getattr(config, name, None) or 0) < max_length:
