@@ -8,7 +8,6 @@ from contextlib import nullcontext
 from types import SimpleNamespace
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 NAME, aten = "pretend", torch.ops.aten
@@ -46,26 +45,31 @@ def on_cpu(tensor):
     return torch.empty(0, dtype=tensor.dtype).set_(memory, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
+def mapped(function, value):
+    return type(value)([mapped(function, each) for each in value]) if type(value) in (list, tuple) else function(value)
+
+
 def compute(operator, *arguments, **keywords):
-    tensors = [each for each in tree_leaves((arguments, keywords)) if isinstance(each, torch.Tensor)]
-    may_be_left = tensors[1:] if operator.overloadpacket in (aten.index, aten._index_put_impl_) else []  # the indices
-    for each in tensors:
-        if each.is_cpu and each.ndim and not any(each is other for other in may_be_left):
+    """Any operator: the CPU's own, on the same memory."""
+    originals, indexes = {}, operator.overloadpacket in (aten.index, aten._index_put_impl_)
+
+    def given(value):
+        if not isinstance(value, torch.Tensor):
+            return torch.device("cpu") if isinstance(value, torch.device) else value
+        if value.is_cpu and value.ndim and not (indexes and any(value is index for index in arguments[1])):
             raise RuntimeError(f"Expected all tensors to be on the same device, but {operator} got {NAME} and cpu.")
-    twins = {id(each): on_cpu(each) if each.numel() else torch.empty(each.shape, dtype=each.dtype) for each in tensors}
-    given = tree_map_only(torch.Tensor, lambda each: twins[id(each)], (arguments, keywords))
-    arguments, keywords = tree_map_only(torch.device, lambda _: torch.device("cpu"), given)
-    originals = {id(twins[id(each)]): each for each in tensors}
+        twin = on_cpu(value) if value.numel() else torch.empty(value.shape, dtype=value.dtype)
+        originals[id(twin)] = value, twin
+        return twin
 
     def result(twin):
-        if (original := originals.get(id(twin))) is None:
-            return relabelled(twin)
-        if original.shape != twin.shape:  # an `out` that was empty
+        if id(twin) not in originals:
+            return relabelled(twin) if isinstance(twin, torch.Tensor) else twin
+        if (original := originals[id(twin)][0]).shape != twin.shape:  # an `out` that was empty
             original.data = relabelled(twin)
         return original
 
-    with torch.autocast("cpu", enabled=False):
-        return tree_map_only(torch.Tensor, result, operator(*arguments, **keywords))
+    return mapped(result, operator(*mapped(given, arguments), **{n: mapped(given, v) for n, v in keywords.items()}))
 
 
 def copy(source, target, non_blocking=False):
@@ -88,4 +92,11 @@ def deep_copy(tensor, memo, usual=torch.Tensor.__deepcopy__):
     return memo.setdefault(id(tensor), tensor.clone()) if tensor.device.type == NAME else usual(tensor, memo)
 
 
-torch.Tensor.__deepcopy__ = deep_copy
+def set_data(tensor, value, usual=torch.Tensor.data.__set__):
+    """torch lets `.data` move between the CPU and a GPU, but not to a device that it does not know."""
+    if tensor.device.type == value.device.type:
+        return usual(tensor, value)
+    torch._C._swap_tensor_impl(tensor, value.detach().requires_grad_(tensor.requires_grad))
+
+
+torch.Tensor.__deepcopy__, torch.Tensor.data = deep_copy, property(torch.Tensor.data.__get__, set_data)

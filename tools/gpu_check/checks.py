@@ -96,7 +96,7 @@ RECIPES: dict[str, tuple[Callable, Callable]] = {
     "finetune, LoRA": (lambda **s: trainkit.finetune(saved("llama"), pairs(), pairs(4), lora=4, **s), answer),
     "pretrain": (lambda **s: trainkit.pretrain([" ".join(texts(60))], layers=1, width=32, max_length=16, **s), answer),
     "classify": (lambda **s: trainkit.classify(saved("bert", CLASSIFIER), labelled(), labelled(6), **s), labels),
-    "classify, several labels": (lambda **s: trainkit.classify(encoder(), listed(), listed(), **s), loss),
+    "classify, multi-label": (lambda **s: trainkit.classify(encoder(), listed(), listed(), **s), loss),
     "tag": (lambda **s: trainkit.tag(encoder(), tagged(), tagged(), **s), lambda run: len(run.predict(texts(3)))),
     "finetune, masked words": (
         lambda **s: trainkit.finetune(encoder(), [{"text": t} for t in texts(20)], 4, **s),
