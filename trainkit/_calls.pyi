@@ -24,7 +24,7 @@ def classify(
     label_sep: str | None = None,
     threshold: float | None = None,
     tokenizer: Any = None,
-    metrics: collections.abc.Callable | None = None,
+    metrics: Any = None,
     loss: collections.abc.Callable | None = None,
     class_weight: Any = None,
     label_smoothing: float = 0.0,
@@ -85,8 +85,8 @@ def classify(
     """Train a classifier of texts or text pairs; fractional labels, or `regression=True`, make it a regression.
 
     `text` (a column, or two) and `label` are needed only if the columns cannot be told by their names.
-    `metrics(true, predicted)` returns a dict of further metrics. `class_weight` is "balanced" or a weight by label, and
-    `loss(logits, targets)` replaces the usual loss. The rest is as in `finetune`.
+    `metrics` adds functions of `(true, predicted)`, or metrics from scikit-learn and torchmetrics. `class_weight` is
+    "balanced" or a weight by label, and `loss(logits, targets)` replaces the usual loss. The rest is as in `finetune`.
 
     A row may have several labels: as a list, in a column each (`label=[...]`), or with `multi_label=True` in one cell,
     parted by `label_sep`. `names` are the names of numbered labels. Thresholds are chosen on the validation data,
@@ -563,7 +563,7 @@ def tag(
     label: str | None = None,
     names: Any = None,
     tokenizer: Any = None,
-    metrics: collections.abc.Callable | None = None,
+    metrics: Any = None,
     loss: collections.abc.Callable | None = None,
     class_weight: Any = None,
     label_smoothing: float = 0.0,

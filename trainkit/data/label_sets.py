@@ -65,7 +65,8 @@ def _flag_columns(columns: Columns) -> list[str]:
     flags = {name: set(map(_flag, _cells(columns.dataset, name))) for name in columns.free}
     found = [name for name, values in flags.items() if None not in values and name not in columns.like("id", "index")]
     if len(found) < 2:
-        raise columns.fail("found no labels", "label='column', or label=[...] with a column for each label")
+        advice = "label='column', or label=[...] with a column for each; if these are not names, read it with header="
+        raise columns.fail("found no labels", advice)
     return found
 
 # %% ../../nbs/data/42_label_sets.ipynb #062c6c0d

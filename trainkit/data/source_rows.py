@@ -7,7 +7,7 @@ __all__ = ['plain_rows', 'source_rows', 'source_ids', 'tokenise_pairs']
 
 # %% ../../nbs/data/46_source_rows.ipynb #bcb97143
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
@@ -20,18 +20,30 @@ from .rows import Row
 from .tokens import TokenRows
 
 # %% ../../nbs/data/46_source_rows.ipynb #52a9d2b8
-def _texts(row: Row, column: str) -> list[str]:
-    """The texts in a cell: one, or those of its list. Text that only looks like a list, such as `[1, 2]`, is one."""
-    cell = as_list(row[column])
+def _written_as_lists(columns: Columns, name: str) -> bool:
+    """Whether a column's lists are stored as text, as in CSV. A few texts that look like lists are just texts."""
+    cells = [cell for cell in columns.dataset.with_format(None)[:200][name] if cell]
+    lists = [as_list(cell) for cell in cells if isinstance(cell, str)]
+    return sum(isinstance(own, list) and all(isinstance(x, str) for x in own) for own in lists) > 0.9 * len(cells)
+
+
+def _texts(row: Row, name: str, parse: bool) -> list[str]:
+    cell = as_list(row[name]) if parse else row[name]
     if not (isinstance(cell, list) and all(isinstance(part, str | None) for part in cell)):
-        cell = [cell_text(row, column)]
+        cell = [cell_text(row, name)]
     return [text for text in cell if text and text.strip()]
 
 
-def _joined(row: Row, column: str, columns: Columns) -> str:
-    if len(texts := _texts(row, column)) > 1:
-        columns.notes.remark(f"the lists in {column!r} were joined as sentences")
-    return " ".join(map(str.strip, texts)) if len(texts) > 1 else "".join(texts)
+def _joiner(columns: Columns, name: str) -> Callable[[Row], str]:
+    parse = _written_as_lists(columns, name)
+
+    def joined(row: Row) -> str:
+        if len(texts := _texts(row, name, parse)) < 2:
+            return "".join(texts)
+        columns.notes.remark(f"the lists in {name!r} were joined as sentences")
+        return " ".join(map(str.strip, texts))
+
+    return joined
 
 
 def plain_rows(dataset: Dataset, text: Any = None) -> Dataset:
@@ -41,9 +53,10 @@ def plain_rows(dataset: Dataset, text: Any = None) -> Dataset:
         raise columns.fail(f"an encoder learns from plain text, and text={text!r} is not one column", "text='column'")
     name = columns.take("text", text or next(iter(columns.like("text") or columns.like("abstract", "source")), None))
     columns.notes.remark(f"text from {name!r}")
+    joined = _joiner(columns, name)
 
     def change(row: Row, number: int) -> Row | str:
-        return {"text": text, "row": number} if (text := _joined(row, name, columns)) else "no text"
+        return {"text": text, "row": number} if (text := joined(row)) else "no text"
 
     return columns.convert(Features(text=Value("string"), row=Value("int64")), change, errors=False)
 
@@ -82,10 +95,12 @@ def source_rows(dataset: Dataset, text: Any = None, join_targets: bool = False, 
     columns = Columns(dataset)
     sources, target = _roles(columns, text, labelled)
     columns.notes.remark(f"source from {' and '.join(map(repr, sources))}, target from {target!r}")
+    parts = [_joiner(columns, name) for name in sources]
+    read_references = _reference_reader(columns, target, join_targets) if target else lambda row: []
 
     def change(row: Row, number: int) -> Row | str:
-        prompt = "\n\n".join(filter(None, (_joined(row, name, columns) for name in sources)))
-        references = _references(row, target, join_targets, columns) if target else []
+        prompt = "\n\n".join(filter(None, (joined(row) for joined in parts)))
+        references = read_references(row)
         if labelled and not (prompt and references):
             return "no target" if prompt else "no source"
         return {"prompt": prompt, "references": references, "row": number}
@@ -94,15 +109,21 @@ def source_rows(dataset: Dataset, text: Any = None, join_targets: bool = False, 
     return columns.convert(features, change, errors=not labelled)
 
 
-def _references(row: Row, target: str, join: bool, columns: Columns) -> list[str]:
-    if join or isinstance(row[target], str):  # a model may be meant to write a list, so text is taken as it is
-        whole = row[target] if isinstance(row[target], str) else _joined(row, target, columns)
-        return [whole] if whole.strip() else []
-    if len(texts := _texts(row, target)) > 1:
+def _reference_reader(columns: Columns, name: str, join: bool) -> Callable[[Row], list[str]]:
+    joined = _joiner(columns, name)
+    if not join and _written_as_lists(columns, name):  # a model may be meant to write a list
         columns.notes.remark(
-            f"the lists in {target!r} are several references (join_targets=True if they are sentences)"
+            f"the texts in {name!r} look like lists, and are learned so (join_targets=True joins them)"
         )
-    return texts
+
+    def references(row: Row) -> list[str]:
+        if len(texts := list(filter(None, [joined(row)])) if join else _texts(row, name, parse=False)) > 1:
+            columns.notes.remark(
+                f"the lists in {name!r} are several references (join_targets=True if they are sentences)"
+            )
+        return texts
+
+    return references
 
 # %% ../../nbs/data/46_source_rows.ipynb #580ba93b
 def source_ids(tokenizer: Any, prompts: Sequence[str], prefix: str, max_length: int, counts: Counter) -> list:

@@ -60,7 +60,7 @@ class Classify(Judged):
         valid: Any = None,
         *,
         tokenizer: Any = None,
-        metrics: Callable | None = None,
+        metrics: Any = None,
         text: Any = None,
         label: Any = None,
         regression: bool | None = None,
@@ -131,7 +131,7 @@ def classify(
     label_sep: str | None = None,
     threshold: float | None = None,
     tokenizer: Any = None,
-    metrics: Callable | None = None,
+    metrics: Any = None,
     loss: Callable | None = None,
     class_weight: Any = None,
     label_smoothing: float = 0.0,
@@ -140,8 +140,8 @@ def classify(
     """Train a classifier of texts or text pairs; fractional labels, or `regression=True`, make it a regression.
 
     `text` (a column, or two) and `label` are needed only if the columns cannot be told by their names.
-    `metrics(true, predicted)` returns a dict of further metrics. `class_weight` is "balanced" or a weight by label, and
-    `loss(logits, targets)` replaces the usual loss. The rest is as in `finetune`.
+    `metrics` adds functions of `(true, predicted)`, or metrics from scikit-learn and torchmetrics. `class_weight` is
+    "balanced" or a weight by label, and `loss(logits, targets)` replaces the usual loss. The rest is as in `finetune`.
 
     A row may have several labels: as a list, in a column each (`label=[...]`), or with `multi_label=True` in one cell,
     parted by `label_sep`. `names` are the names of numbered labels. Thresholds are chosen on the validation data,

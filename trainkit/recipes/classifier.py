@@ -6,9 +6,12 @@
 __all__ = ['head_config', 'known_labels', 'label_order', 'own_metrics', 'pair_metrics', 'Classifier']
 
 # %% ../../nbs/recipes/07_classifier.ipynb #17c4b4f1
+import inspect
+import re
 import warnings
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -16,8 +19,9 @@ import torch
 from torch import Tensor
 
 from ..core.modules import unwrapped
-from ..core.settings import Config
+from ..core.settings import Config, SettingError
 from ..data.labels import class_names
+from .criteria import measured
 from .encoder_task import EncoderTask
 from .models import is_named, model_config
 
@@ -53,16 +57,33 @@ def _check_head(model: Any, kind: str, outputs: int) -> None:
     if other or model.config.num_labels != outputs:
         raise ValueError(f"The data needs an {kind} with num_labels={outputs}. Pass one, or a name or folder.")
 
+# %% ../../nbs/recipes/07_classifier.ipynb #c71679d9
+def _named(metrics: Any) -> list[tuple[str, Any]]:
+    if isinstance(metrics, Mapping):
+        return list(metrics.items())
+    listed = metrics if isinstance(metrics, list | tuple) else [] if metrics is None else [metrics]
+    return [("", metric) for metric in listed]
+
+
+def _needs_logits(metric: Any, classes: bool) -> bool:
+    if not callable(metric):
+        raise SettingError(f"{metric!r} is not a metric. metrics= takes functions(true, predicted), or torchmetrics.")
+    with suppress(ValueError):  # a built-in may have no signature
+        if classes and re.search("score|prob|logit", "".join(list(inspect.signature(metric).parameters)[1:2])):
+            return True
+    return hasattr(metric, "compute")
+
+
+def own_metrics(metrics: Any, true: Any, predicted: Any) -> dict[str, Any]:
+    """What the user's functions `(true, predicted)` give, by name."""
+    values = {}
+    for name, metric in _named(metrics):
+        value, function = metric(true, predicted), getattr(metric, "func", metric)
+        values |= value if isinstance(value, dict) else {name or getattr(function, "__name__", "metric"): value}
+    return values
+
 # %% ../../nbs/recipes/07_classifier.ipynb #553ccd46
-def own_metrics(own: Callable | None, true: Any, predicted: Any) -> dict[str, Any]:
-    """What the user's `metrics(true, predicted)` gives, by name."""
-    if own is None:
-        return {}
-    value = own(true, predicted)
-    return value if isinstance(value, dict) else {getattr(own, "__name__", "metric"): value}
-
-
-def pair_metrics(pairs: Counter, labels: list, own: Callable | None = None) -> dict[str, Any]:
+def pair_metrics(pairs: Counter, labels: list, own: Any = None) -> dict[str, Any]:
     """Metrics from counts of (true, predicted): class numbers if there are `labels`, or else values."""
     from sklearn.metrics import f1_score
 
@@ -108,12 +129,27 @@ class Classifier(EncoderTask):
             return super().usual_loss(logits, targets, weight, smoothing)
         return (logits - targets).square().sum(), len(targets)
 
+    def given_metrics(self, on_logits: bool = False) -> dict | list:
+        """Those of the user's metrics that take labels, or those that need the logits."""
+        named = _named(self.functions.get("metrics"))
+        kept = [(name, metric) for name, metric in named if _needs_logits(metric, bool(self.labels)) == on_logits]
+        return dict(kept) if all(name for name, _ in kept) else [metric for _, metric in kept]
+
     def judge(self, logits: Tensor, batch: Any) -> dict[str, Any]:
+        whole = {"whole": [(logits.cpu(), self.targets(batch).cpu())]} if self.given_metrics(on_logits=True) else {}
+        return self.tally(logits, batch) | whole
+
+    def tally(self, logits: Tensor, batch: Any) -> dict[str, Any]:
+        """What `measures` needs of one batch."""
         return {"pairs": Counter(zip(batch["labels"].tolist(), (logits.argmax(1) if self.labels else logits).tolist()))}
 
     def measures(self, totals: dict[str, Any]) -> dict[str, Any]:
-        """The metrics, from what `judge` gave."""
-        return pair_metrics(totals["pairs"], self.labels, self.functions.get("metrics"))
+        """The metrics, from the sum of the tallies."""
+        return pair_metrics(totals["pairs"], self.labels, self.given_metrics())
 
     def summarise(self, totals: dict[str, Any]) -> dict[str, Any]:
-        return super().summarise({"loss": totals["loss"]}) | self.measures(totals)
+        metrics = super().summarise({"loss": totals["loss"]}) | self.measures(totals)
+        if "whole" in totals:
+            logits, targets = map(torch.cat, zip(*totals["whole"]))
+            metrics |= measured(self.given_metrics(on_logits=True), logits, targets)
+        return metrics

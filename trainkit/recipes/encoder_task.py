@@ -22,7 +22,7 @@ from ..core.batches import IGNORE
 from ..core.modules import swapped, unwrapped
 from ..core.settings import Config
 from .losses import Losses
-from .models import load_tokenizer, quiet
+from .models import computing, load_tokenizer, quiet
 
 # %% ../../nbs/recipes/31_encoder_task.ipynb #3f283f52
 def padding_tokenizer(model: Any, tokenizer: Any = None) -> Any:
@@ -53,7 +53,7 @@ class EncoderTask(Losses):
         self.lr_factor = 0.5 if config.lora else 0.1
         ids = np.arange(7) % 3 + self.train.tokens["input_ids"][0] // 2 + 2
         probe = EncoderTask.collate(self, [{"input_ids": ids[:length]} for length in (2, 7, 4)])
-        with quiet(), self.configured(self.model):
+        with quiet(), computing(self.model), self.configured(self.model):
             length = self.defaults["max_length"]
             reason = config.fast and why_padded(unwrapped(self.model), probe, length, self.every_token)
         self.fast = config.fast and not reason

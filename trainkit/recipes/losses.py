@@ -83,12 +83,13 @@ class Losses(Recipe):
         if own is not None and not is_criterion(own):
             names = ("input_ids", "attention_mask", "token_type_ids", "labels")
             return sum_and_count(own(model, {name: batch[name] for name in names if name in batch}), len(targets))
+        smoothing = self.options.get("label_smoothing", 0.0) if logits is None else 0.0  # an evaluation has none
         logits = self.logits(model, batch, rows) if logits is None else logits
         if own is not None:
             return summed_loss(own, logits, targets)
         weights = self.options.get("class_weight")
         weight = logits.new_tensor(weights) if weights else None
-        return self.usual_loss(logits, targets, weight, self.options.get("label_smoothing", 0.0))
+        return self.usual_loss(logits, targets, weight, smoothing)
 
     def judge(self, logits: Tensor, batch: Any) -> dict[str, Any]:
         """What an evaluation adds up besides the loss."""

@@ -56,7 +56,7 @@ class MaskedRows(TokenRows):
         return super().__getitem__(index) | {"seed": [self.seed, self.epoch, index]}
 
 # %% ../../nbs/recipes/36_masked_words.ipynb #e6b04c8c
-def _read(data: Any, text: Any, most: int | None = None, reading: dict | None = None) -> Any:
+def _read(data: Any, text: Any, most: Any = None, reading: dict | None = None) -> Any:
     sample = data is None and [row["text"] for row in samples.labelled()]
     return plain_rows(fetched(read_source(sample or data, reading), most), text)
 
@@ -179,7 +179,7 @@ class MaskedWords(Masking):
         **reading: Any,
     ) -> Self:
         options = {"text": text, "mask_share": mask_share} | check_loss(loss, None, label_smoothing)
-        rows = _read(data, text, config.steps and config.steps * (config.batch_size or 16) + 500, reading)
+        rows = _read(data, text, lambda: config.steps and config.steps * (config.batch_size or 16) + 500, reading)
         parts = with_validation(rows, valid, lambda more: _read(more, text, 1000, reading), config.seed, 500)
         tokenizer, counts = _tokenizer(model, tokenizer, mask_share), Counter[str]()
         length = length_limit(model, tokenizer, config.max_length, 512)

@@ -74,7 +74,7 @@ class Thresholded(Judged):
     def collate(self, rows: list) -> Any:
         return super().collate(rows) | {"tuning": ["tuning" in row for row in rows]}
 
-    def judge(self, logits: Tensor, batch: Any) -> dict[str, Any]:
+    def tally(self, logits: Tensor, batch: Any) -> dict[str, Any]:
         true, probabilities = batch["labels"].bool().cpu().numpy(), logits.sigmoid().cpu().numpy()
         return {"true": list(true), "probabilities": list(probabilities), "tuning": list(batch["tuning"])}
 
@@ -85,7 +85,7 @@ class Thresholded(Judged):
         predicted = probabilities >= self.chosen
         metrics = {"f1": f1_scores(true, predicted).mean(), "micro_f1": f1_scores(true, predicted, None)}
         metrics["accuracy"] = (true == predicted).all(1).mean()
-        own = own_metrics(self.functions.get("metrics"), true.astype(int), predicted.astype(int))
+        own = own_metrics(self.given_metrics(), true.astype(int), predicted.astype(int))
         return {name: float(value) for name, value in metrics.items()} | own
 
     def thresholds(self) -> dict[Any, float]:
@@ -117,6 +117,11 @@ class Thresholded(Judged):
         table = table.assign(label=rows["labels"][:], error=(abs(true - probabilities) * wrong).sum(1))
         table = table.set_axis(pd.Index(rows["row"][:], name="row"))[wrong.any(1)]
         return table.sort_values("error", ascending=False).head(n)
+
+    def card(self, folder: Any, name: str | None) -> tuple[dict[str, Any], str]:
+        metadata, usage = super().card(folder, name)
+        rule = "A text has each label whose `logits.sigmoid()` reaches its entry in `model.config.thresholds`."
+        return metadata, f"{usage}\n\n{rule}"
 
     def prepare_export(self, model: Any) -> None:
         super().prepare_export(model)
@@ -169,7 +174,7 @@ class MultiLabel(Thresholded):
         label_sep: str | None = None,
         threshold: float | None = None,
         tokenizer: Any = None,
-        metrics: Callable | None = None,
+        metrics: Any = None,
         loss: Callable | None = None,
         class_weight: Any = None,
         label_smoothing: float = 0.0,

@@ -70,7 +70,7 @@ class EncoderDecoder(Losses):
         return batch["labels"].flatten()[batch["places"]]
 
 # %% ../../nbs/recipes/37_seq2seq.ipynb #f8ccc8c7
-def _read(data: Any, options: dict[str, Any], most: int | None = None, reading: dict | None = None) -> Any:
+def _read(data: Any, options: dict[str, Any], most: Any = None, reading: dict | None = None) -> Any:
     rows = fetched(read_source(task_samples.rewritten() if data is None else data, reading), most)
     return source_rows(rows, options["text"], options["join_targets"])
 
@@ -160,7 +160,7 @@ class Seq2Seq(Rewriting):
     ) -> Self:
         options = answer_options(config, metrics, metric_rows, max_new_tokens, show_answers)
         options |= {"text": text, "join_targets": join_targets} | check_loss(loss, None, label_smoothing)
-        rows = _read(data, options, config.steps and config.steps * (config.batch_size or 8) + 128, reading)
+        rows = _read(data, options, lambda: config.steps and config.steps * (config.batch_size or 8) + 128, reading)
         parts = with_validation(rows, valid, lambda more: _read(more, options, 1000, reading), config.seed, 128)
         tokenizer, counts = padding_tokenizer(model, tokenizer), Counter[str]()
         options |= _options(config, model, tokenizer, prefix, max_target_length)

@@ -65,7 +65,7 @@ class WordClassifier(Labelling):
     def collate(self, rows: list) -> Any:
         return super().collate(rows) | {"continues": [bool(row["continues"]) for row in rows]}
 
-    def judge(self, logits: Tensor, batch: Any) -> dict[str, Any]:
+    def tally(self, logits: Tensor, batch: Any) -> dict[str, Any]:
         pairs = torch.stack([self.targets(batch), logits.argmax(1)], 1).cpu()
         windows = pairs.split((batch["labels"] != IGNORE).sum(1).tolist())
         return {"windows": [(continues, pairs.numpy()) for continues, pairs in zip(batch["continues"], windows)]}
@@ -76,7 +76,7 @@ class WordClassifier(Labelling):
             texts += [] if continues else [[]]
             texts[-1] += pairs.tolist()
         true, predicted = ([[self.labels[pair[side]] for pair in text] for text in texts] for side in (0, 1))
-        return span_metrics(true, predicted, self.whole) | own_metrics(self.functions.get("metrics"), true, predicted)
+        return span_metrics(true, predicted, self.whole) | own_metrics(self.given_metrics(), true, predicted)
 
 # %% ../../nbs/recipes/34_tagger.ipynb #066a5975
 class Tagger(WordClassifier):

@@ -6,13 +6,14 @@
 __all__ = ['tag_names', 'Tag', 'tag']
 
 # %% ../../nbs/recipes/35_tagging.ipynb #97b7bbb1
+import re
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Self
 
 from ..core.batches import IGNORE
-from ..core.settings import Config
+from ..core.settings import Config, SettingError
 from ..data import task_samples
 from ..data.labels import match_order
 from ..data.list_cells import counts_line
@@ -78,7 +79,7 @@ class Tag(Tagger):
         label: str | None = None,
         names: Any = None,
         tokenizer: Any = None,
-        metrics: Callable | None = None,
+        metrics: Any = None,
         loss: Callable | None = None,
         class_weight: Any = None,
         label_smoothing: float = 0.0,
@@ -140,7 +141,7 @@ def tag(
     label: str | None = None,
     names: Any = None,
     tokenizer: Any = None,
-    metrics: Callable | None = None,
+    metrics: Any = None,
     loss: Callable | None = None,
     class_weight: Any = None,
     label_smoothing: float = 0.0,
@@ -153,6 +154,10 @@ def tag(
     `metrics(true, predicted)` gets a list of tags for each text. The rest is as in `classify`.
     """
     check_loss(loss, class_weight, label_smoothing)
+    if label is None and re.fullmatch(r"\w+_tags|[ux]pos|column\d+", str(settings.get("tags"))):
+        raise SettingError(
+            f"tags= labels the run, for finding it again. For the column, pass label={settings['tags']!r}."
+        )
     own = {"text": text, "label": label, "names": names, "tokenizer": tokenizer, "metrics": metrics, "loss": loss}
     own |= {"class_weight": class_weight, "label_smoothing": label_smoothing} | take_reading(settings)
     return train(Tag.later(model=model, data=data, valid=valid, **own), **settings)
