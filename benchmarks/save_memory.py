@@ -1,7 +1,7 @@
 """Each rank's peak memory during a save: python benchmarks/save_memory.py [--against CHECKOUT] [--width N].
 
 Two processes train a sharded model with AdamW on the CPU. With --against, the trainkit in that folder is measured too.
-Sizes are resident sizes, on Linux.
+Sizes are resident sizes, on Linux. The run has fast=False, as it would otherwise keep freed memory for a save to use.
 """
 
 import argparse
@@ -45,7 +45,7 @@ def measure(width: int) -> None:
     size = 3 * sum(weight.nbytes for weight in model.parameters()) // 2**20
     with tempfile.TemporaryDirectory() as folder:
         settings: dict[str, Any] = {"steps": 3, "save_every": 2, "keep": 0, "processes": 2, "shard": True}
-        settings |= {"device": "cpu", "precision": "fp32", "progress": False, "out": f"{folder}/run"}
+        settings |= {"device": "cpu", "precision": "fp32", "progress": False, "fast": False, "out": f"{folder}/run"}
         trainkit.fit(model, (torch.randn(8, width), torch.randn(8, width)), callbacks=[Watch(folder)], **settings)
         print(f"{Path(trainkit.__file__).parent}: a state of {size} MiB")
         print(*[path.read_text() for path in sorted(Path(folder).glob("rank-*"))], sep="\n")
@@ -62,4 +62,5 @@ if __name__ == "__main__":
     for root in [] if arguments.here else filter(None, [arguments.against, Path(__file__).parent.parent]):
         # Freed memory goes straight back to the system, or a save could hide in what an update left behind.
         environment = os.environ | {"PYTHONPATH": str(root.absolute()), "MALLOC_MMAP_THRESHOLD_": "131072"}
-        subprocess.run([sys.executable, __file__, "--here", f"--width={arguments.width}"], env=environment, check=True)
+        command = [sys.executable, os.path.abspath(__file__), "--here", f"--width={arguments.width}"]
+        subprocess.run(command, env=environment, cwd=root, check=True)

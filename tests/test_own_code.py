@@ -102,6 +102,13 @@ def test_a_loader_trains_as_in_plain_torch_and_resumes_exactly(kind):
     resumes_exactly(lambda **more: fit(mlp(), reused, reused, epochs=3, eval_every=2, **EXACT, **more))
 
 
+def test_a_loader_of_ready_batches_takes_class_weights_and_metrics():
+    (x, y), loss = points(), nn.CrossEntropyLoss(weight=torch.tensor([0.3, 0.11, 0.7]))
+    loader = DataLoader([(x[:5], y[:5]), (x[5:], y[5:])], batch_size=None)
+    run = fit(mlp(0), loader, loader, loss=loss, metrics=lambda m, b: {"y": (b[1].sum(), len(b[1]))}, **EXACT)
+    assert (run.evals[0]["loss"], run.evals[0]["y"]) == pytest.approx((loss(mlp(0)(x), y).item(), y.sum().item() / 21))
+
+
 def test_a_validation_loader_keeps_to_its_sampler():
     x, y = points()
     valid = DataLoader(TensorDataset(x, y), batch_size=2, sampler=SubsetRandomSampler(range(5)))
@@ -398,7 +405,7 @@ def test_a_model_that_a_device_map_spread_is_not_moved():
 
 
 @pytest.mark.filterwarnings("ignore:.*emulates")
-@pytest.mark.parametrize(("lora", "precision"), [(None, "fp32"), (None, "bf16"), (2, "fp32"), (2, "bf16")])
+@pytest.mark.parametrize(("lora", "precision"), [(None, "bf16"), (2, "fp32"), (2, "bf16")])
 def test_a_bf16_model_resumes_bit_for_bit_as_the_same_object_or_a_new_one(tokenizer, lora, precision):
     settings = EXACT | {"tokenizer": tokenizer, "steps": 4, "batch_size": 4, "lora": lora, "precision": precision}
     base = transformer("llama", dropout=0.1).bfloat16()

@@ -601,6 +601,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                    'trainkit/core/loaders.py'),
                                        'trainkit.core.loaders.Loaded.size': ('core/loaders.html#loaded.size', 'trainkit/core/loaders.py'),
                                        'trainkit.core.loaders.collate_of': ('core/loaders.html#collate_of', 'trainkit/core/loaders.py'),
+                                       'trainkit.core.loaders.is_batched': ('core/loaders.html#is_batched', 'trainkit/core/loaders.py'),
                                        'trainkit.core.loaders.is_stream': ('core/loaders.html#is_stream', 'trainkit/core/loaders.py'),
                                        'trainkit.core.loaders.rows_at': ('core/loaders.html#rows_at', 'trainkit/core/loaders.py')},
             'trainkit.core.logbook': { 'trainkit.core.logbook._number': ('core/logbook.html#_number', 'trainkit/core/logbook.py'),

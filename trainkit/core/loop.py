@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from .hardware import autocast
-from .loaders import rows_at
+from .loaders import is_batched, rows_at
 from .logbook import listening, weighed
 from .modules import mode, swapped
 from .placement import ADVICE, is_out_of_memory, retrying
@@ -160,7 +160,7 @@ def _forget_batch(state: State) -> None:
 def check_count(state: State, keys: list) -> None:
     """Refuse a loss whose second value does not grow with the rows."""
     task, few = state.task, keys[: min(state.micro, 8)]
-    if not state.rolls_out:
+    if not (state.rolls_out or is_batched(task.train)):
         with mode(state.model, training=False), torch.no_grad(), listening():
             batches = [(task.batch(task.train, rows), len(rows)) for rows in (few, few * 2)]
             once, twice = (float(state.call(task.checked_loss, *batch)[1]) for batch in batches)

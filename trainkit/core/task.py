@@ -33,8 +33,8 @@ from ..registry import RECIPES
 
 # %% ../../nbs/core/01_task.ipynb #d3f25839
 NOT_A_COUNT = (
-    "The loss returned a pair, which is read as (sum, count), but its second value is not a count of targets. "
-    "To combine two losses, return their sum, and record the parts with trainkit.log(name=part)."
+    "The loss returned a pair, which is read as (sum, count), but its second value is not a count of targets: one "
+    "number without a gradient. To combine two losses, add them, and give the parts to trainkit.log(name=part)."
 )
 
 
@@ -125,10 +125,12 @@ class Objective(Batching):
     def checked_loss(self, model: nn.Module, batch: Any, rows: int) -> tuple[torch.Tensor, Any]:
         """`loss`, with an error that says what is wrong if it is not a sum and a count."""
         match self.loss(model, batch, rows):
+            case (torch.Tensor() as total, Real() as count) if total.numel() == 1:
+                return total, float(count)
             case (torch.Tensor() as total, count) if total.numel() == 1:
-                if not isinstance(count, Real) and (np.ndim(count) or getattr(count, "requires_grad", True)):
+                if not isinstance(count, torch.Tensor) or count.numel() != 1 or count.requires_grad:
                     raise TypeError(NOT_A_COUNT)
-                return total, count if isinstance(count, torch.Tensor) else float(count)
+                return total, count.reshape(())
         raise TypeError(
             f"{type(self).__name__}.loss must return (sum, count): the loss summed over the batch as one number in a "
             "tensor, and how many targets it has. For a mean over rows, return (mean * rows, rows)."

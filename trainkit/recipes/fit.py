@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from ..core.batches import IGNORE, Batches, hold_out
 from ..core.evaluation import added
-from ..core.loaders import collate_of, is_stream
+from ..core.loaders import collate_of, is_batched, is_stream
 from ..core.settings import Config
 from ..core.task import Task
 from .criteria import is_criterion, measured, option, sum_and_count, summed_loss, takes_outputs
@@ -174,15 +174,16 @@ def _own_metrics(task: Fit, training: Any, data: Any) -> dict[str, Any]:
     def watch(module: nn.Module, inputs: tuple, output: Any) -> None:
         sizes.extend(each.nbytes for each in (*inputs, output) if isinstance(each, Tensor))
 
-    keys = [] if is_stream(data) else [key for keys in Batches(data, 2**16) for key in keys]
+    keys = [] if is_stream(data) or is_batched(data) else [key for keys in Batches(data, 2**16) for key in keys]
+    few = keys[:: len(keys) // 8 + 1][: training.micro]
     with ExitStack() as hooks, suppress(Exception):  # a metric may be undefined on so few rows
         for module in training.model.modules():
             hooks.enter_context(module.register_forward_hook(watch))
-        batch = task.batch(data, keys[:2])
+        batch = task.batch(data, few)
         watch(training.model, tuple(batch.values() if isinstance(batch, Mapping) else batch), batch)
-        training.call(sums, batch, 2)
-    if keys and max(sizes) * len(keys) / 2 <= ONE_BATCH_BYTES:
-        with suppress(RuntimeError):  # rows that only stack within their own batches, or a small device
+        training.call(sums, batch, len(few))
+    if keys and max(sizes) * len(keys) / len(few) <= ONE_BATCH_BYTES:
+        with suppress(Exception):  # rows that only stack in their own batches; any other error comes again below
             return Task.summarise(task, training.call(sums, task.batch(data, keys), len(keys)))
     if not task.said:
         task.said = True
