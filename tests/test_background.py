@@ -67,7 +67,7 @@ def test_a_worker_whose_folder_is_replaced_ends_and_writes_nothing(started):
     finally:
         with suppress(psutil.Error):
             worker.kill()
-    assert contents("run") == before and "another run" in old.reason
+    assert contents(old.folder) == before and "another run" in old.reason
 
 
 @pytest.mark.long

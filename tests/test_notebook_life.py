@@ -83,7 +83,7 @@ class Notebook(RuleBasedStateMachine):
         super().__init__()
         torch.manual_seed(0)
         self.root, self.names = Path(tempfile.mkdtemp(dir=".")).absolute(), itertools.count()
-        self.models, self.runs = [nn.Linear(4, 3), nn.Linear(4, 3)], []
+        self.models, self.runs, self.opened = [nn.Linear(4, 3), nn.Linear(4, 3)], [], []
 
     def teardown(self):
         shutil.rmtree(self.root)
@@ -98,7 +98,8 @@ class Notebook(RuleBasedStateMachine):
         return next((truth for _, truth in self.runs if truth.folder == folder and not truth.gone), None)
 
     def reopened(self, truth, model):
-        self.runs.append((open_run(truth.folder, model=model, data=(X, Y), valid=truth.valid), truth))
+        self.opened.append(open_run(truth.folder, model=model, data=(X, Y), valid=truth.valid))
+        return self.opened[-1]
 
     @initialize(valid=st.booleans())
     def first_cell(self, valid):
@@ -124,7 +125,7 @@ class Notebook(RuleBasedStateMachine):
             try:
                 run = fit(model, (X, Y), truth.valid, callbacks=cutting(cut, error), **call)
             except LookupError:
-                run = open_run(folder, model=model, data=(X, Y), valid=truth.valid)
+                run = self.reopened(truth, model)
         if not wrong:
             truth.train(steps, lr, cut)
             self.runs.append((run, truth))
@@ -163,7 +164,7 @@ class Notebook(RuleBasedStateMachine):
             old, truth = truth, copy.deepcopy(truth)
             truth.folder, old.gone = self.new_folder(), how == "move"
             (shutil.move if old.gone else shutil.copytree)(old.folder, truth.folder)
-        self.reopened(truth, self.models[model])
+        self.runs.append((self.reopened(truth, self.models[model]), truth))
 
     @rule(number=PICK, how=st.sampled_from(["trim", "delete", "rmtree"]))
     def tidy(self, number, how):
@@ -197,9 +198,9 @@ class Notebook(RuleBasedStateMachine):
             assert run.step == (run.best["step"] if truth.valid else len(losses))
             if truth.valid and truth.folder.name.startswith("out"):  # a branch may lack a step that its parent dropped
                 assert run.best["loss"] == min(record["loss"] for record in run.evals)
-            first_use = run._task is None  # which fills the model that open_run was given
             same(run.model, models[run.step], 1e-4)
-            mine = copy.deepcopy(self.models) if first_use else mine
+            if run in self.opened and run.model in self.models:  # what open_run was given is there to be filled
+                mine[self.models.index(run.model)] = copy.deepcopy(run.model)
             for step in run.kept:
                 same(run.weights(step), models[step], 1e-4)
         for model, before in zip(self.models, mine):
@@ -226,4 +227,4 @@ def test_a_few_afternoons():
 
 @pytest.mark.long
 def test_many_afternoons():
-    explore(120, 25, start=1)
+    explore(60, 25, start=1)

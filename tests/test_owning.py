@@ -159,7 +159,7 @@ def test_a_partly_frozen_model_in_bf16_resumes_bit_for_bit(tokenizer, precision,
         open_run("stored").resume(),
     ):
         assert untimed(run) == untimed(whole), notes(run)
-        same(run.weights(), whole.weights())
+        same(*({name: value.float() for name, value in each.weights().items()} for each in (run, whole)))
 
 
 class Flat(Callback):

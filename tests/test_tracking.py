@@ -12,15 +12,16 @@ import torch.nn.functional as F
 from test_owning import contents
 from tiny import EXACT, mlp, pairs, points, same, saved, stop_at, transformer, untimed
 
-from trainkit import Callback, RunError, finetune, fit, list_runs, open_run
+from trainkit import Callback, RunError, Task, finetune, fit, list_runs, open_run, train
+from trainkit.runs.listing import differences
 
 SETTINGS = EXACT | {"steps": 6, "batch_size": 4, "lr": 0.05}
 SERIES = SETTINGS | {"save_every": 2, "keep": "all"}
 
 
 @pytest.fixture(autouse=True)
-def own_cache(tmp_path, monkeypatch):
-    monkeypatch.setattr("trainkit.runs.folder.ADDRESSES", tmp_path / ".cache/folders.jsonl")
+def own_cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setattr("trainkit.runs.folder.ADDRESSES", tmp_path_factory.mktemp("addresses") / "folders.jsonl")
 
 
 def test_the_call_in_info_makes_the_run_again(tokenizer):
@@ -168,6 +169,26 @@ def test_a_recipe_branches_and_is_trimmed_without_its_files(tokenizer, extra):
         trimmed.evaluate()
 
 
+@pytest.mark.long
+def test_a_sharded_run_branches_and_is_trimmed_and_deleted():
+    run = fit(mlp(0), points(), processes=2, shard=True, out="run", **SETTINGS | {"save_every": 4})
+    branch, last = run.branch(4, processes=1, shard=False, out="branch"), run.weights()
+    same(branch.model, last, 1e-5)
+    same(run.trim().weights(), last)
+    assert not list(run.folder.glob("checkpoints/*.shards"))
+    run.delete()
+    same(branch.weights(0), mlp())
+    assert not os.path.exists("run")
+
+
+@pytest.mark.parametrize("name", ["run.json", "evals.jsonl"])
+def test_a_file_of_the_users_is_not_overwritten(name):
+    Path(name).write_text('{"mine": 1}')
+    with pytest.raises(RunError, match=f"such as {name}"):
+        fit(mlp(), points(), out=".", **SETTINGS)
+    assert os.listdir() == [name]
+
+
 def test_delete_removes_the_run_and_nothing_else():
     def meddle(training, record):
         for call in (open_run("run").delete, open_run("run").trim):
@@ -179,7 +200,7 @@ def test_delete_removes_the_run_and_nothing_else():
     run.delete()
     Path("thesis.tex").touch()
     fit(mlp(), points(), out=".", **SETTINGS).delete()
-    assert sorted(os.listdir()) == [".cache", "thesis.tex"]
+    assert sorted(os.listdir()) == ["thesis.tex"]
 
 
 def test_the_list_filters_and_shows_what_differs():
@@ -198,6 +219,21 @@ def test_the_list_filters_and_shows_what_differs():
     with pytest.raises(ValueError, match="Did you mean 'status'"):
         list_runs(stats="failed")
     assert list_runs("nowhere").table().empty
+
+
+def test_runs_of_your_own_task_differ_in_its_own_arguments():
+    class Scaled(Task):
+        def __init__(self, model, train, strength):
+            super().__init__(model, train)
+            self.strength = strength
+
+        def loss(self, model, batch, rows):
+            return self.strength * model(batch[0]).square().sum(), rows
+
+    objects = [train(Scaled(mlp(), points(), strength), **SETTINGS) for strength in (1, 0.5)]
+    later = [train(Scaled.later(model=mlp(), data=points(), strength=strength), **SETTINGS) for strength in (1, 0.5)]
+    assert differences(objects) == differences(later) == [{"strength": 1}, {"strength": 0.5}]
+    assert later[1].info["call"].startswith("train(task=Scaled.later(model=model, data=data, strength=0.5), steps=6")
 
 
 @pytest.mark.parametrize("name", ["run.json", "status.json"])

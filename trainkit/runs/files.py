@@ -10,6 +10,7 @@ import json
 import os
 import time
 import uuid
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -46,6 +47,14 @@ def migrated(info: dict[str, Any]) -> dict[str, Any]:
     return info | {"format": FORMAT, "about": {"model": model, "data": data}}
 
 # %% ../../nbs/runs/03_files.ipynb #bf935e1c
+def _patiently(read: Callable[[], bytes]) -> bytes:
+    for _ in range(20):  # Windows refuses to open a file at the moment when it is replaced
+        with suppress(PermissionError):
+            return read()
+        time.sleep(0.005)
+    return read()
+
+
 class Files:
     """The JSON files and the logs of one run. A writer's `token` is a file and the text that it must still hold."""
 
@@ -65,7 +74,7 @@ class Files:
     def read(self, name: str) -> dict[str, Any]:
         """One of the JSON files; empty if it is not there."""
         try:
-            content = json.loads((self.path / name).read_bytes())
+            content = json.loads(_patiently((self.path / name).read_bytes))
         except FileNotFoundError:
             return {}
         except ValueError as error:

@@ -201,7 +201,7 @@ class Folder(Reporting):
             "checkpoints",
             "recipe",
             "initial.safetensors*",
-            "labels.json",
+            "run-labels.json",
             "status.json",
             "worker.json",
             "worker.log",
@@ -218,9 +218,13 @@ def check_free(folder: Folder, recipe: str, resume: bool = False) -> None:
     """Refuse a folder that a call of `recipe` may not use. Nothing is written."""
     if folder.alive():
         raise RunError(f"Another process is training in {folder.path}. Use open_run to watch or stop it.")
-    info, own = folder.info, ("checkpoints", "recipe", "history.jsonl", "initial.safetensors")
-    if not info and any((folder.path / name).exists() for name in own):
-        raise RunError(f"{folder.path} holds files that a run would overwrite. Choose another out=.")
+    info = folder.info
+    own = ("run.json", "checkpoints", "recipe", "history.jsonl", "evals.jsonl", "tables.jsonl", "initial.safetensors")
+    for name in own if "recipe" not in info else ():
+        if (folder.path / name).exists():
+            raise RunError(
+                f"{folder.path} holds files that a run would overwrite, such as {name}. Choose another out=."
+            )
     if not info.get("started"):
         return
     if not resume and not folder.untrained():

@@ -31,7 +31,7 @@ from .best import direction_of
 from .files import FolderLost, RunError
 from .folder import LIVE, Folder
 from .orders import Control
-from .provenance import Call, as_source
+from .provenance import Call
 from .rounds import InRounds, Rounds, run_in_rounds
 from .session import Session
 
@@ -130,8 +130,8 @@ def make_job(recipe: str | Task | Later, settings: dict[str, Any], **arguments: 
         job = Job(recipe.kind.recipe, Config(), recipe.arguments | arguments, source=recipe.kind)
     else:
         job = Job(recipe.recipe, Config(), source=recipe)
-    given = {name: as_source(value, name) for name, value in job.arguments.items() if value is not None}
-    job = replace(job, call=Call(job.recipe, given)).with_settings(**settings)
+    call = Call.of(recipe, arguments) if isinstance(recipe, str) else Call.of("train", {"task": recipe})
+    job = replace(job, call=call).with_settings(**settings)
     if isinstance(recipe, Task):
         job = job.with_settings(**{n: v for n, v in recipe.built_with.items() if getattr(job.config, n) is None})
     if job.source is not None:

@@ -61,6 +61,7 @@ def _choices(run: Run) -> dict[str, Any]:
         found = {each.name: chosen.get(each.name, each.default) for each in fields(Config)}
         found = {name: tuple(value) if isinstance(value, list) else value for name, value in found.items()}
         for name, text in about.get("arguments", {}).items():
+            name = f"task.{name}" if name in found else name  # a task's own attribute may be named like a setting
             found[name] = text
             with suppress(ValueError, SyntaxError):
                 found[name] = ast.literal_eval(text)

@@ -17,7 +17,7 @@ from ..core.settings import Config
 from .files import FolderLost
 from .folder import Folder
 from .jobs import failure
-from .provenance import surroundings
+from .provenance import code_state
 from .run import Run
 
 # %% ../../nbs/runs/23_recorder.ipynb #fd1b3fc4
@@ -44,7 +44,7 @@ class Recorder:
         for log in (folder.history, folder.evals):
             log.rewrite([record for record in log.read() if record["step"] <= (resume_from or -1)])
         config = Config(steps=steps).stored
-        about = surroundings(Config(device="cpu")) | {"hardware": {}}  # we cannot know where the loop computes
+        about = code_state()  # we cannot know the loop's model, data or device
         folder.describe(recipe="recorded", started=True, steps=steps, settings=config, config=config, about=about)
         folder.set_status("running")
         self.step, self.run = resume_from or 0, Run(folder.path)

@@ -67,7 +67,7 @@ class Named:
         return self._info()["recipe"]
 
     def _labels(self) -> dict[str, Any]:
-        given = self._info().get("settings", {}) | self._root.read("labels.json")
+        given = self._info().get("settings", {}) | self._root.read("run-labels.json")
         return {"name": given.get("name"), "tags": tuple(given.get("tags", ())), "note": given.get("note")}
 
     @property
@@ -90,7 +90,7 @@ class Named:
         if wrong := labels.keys() - set(LABELS):
             raise SettingError(f"annotate takes name=, tags= and note=, not {min(wrong)}=.")
         checked = Config(**self._labels() | labels)
-        self._root.write("labels.json", {name: getattr(checked, name) for name in LABELS})
+        self._root.write("run-labels.json", {name: getattr(checked, name) for name in LABELS})
         return self
 
     @property

@@ -72,7 +72,8 @@ def _is_repeat(journal: Journal) -> bool:
     training, info = journal.training, journal.folder.info
     if not journal.saved or training.next_batch() and not journal.out_of_patience:
         return False
-    unused = [name for name in changed(info["config"], journal.config) if name in PER_UPDATE]
+    asked = changed(info["settings"], journal.asked)
+    unused = [name for name in changed(info["config"], journal.config) if name in PER_UPDATE and name in asked]
     refuse_unused(journal.folder, unused + ["steps"] * (training.steps not in (info["steps"], training.step)))
     return training.steps == info["steps"]
 

@@ -14,7 +14,7 @@ from inspect import Parameter, signature
 from typing import Any, TypeVar
 
 from ..core.settings import Config
-from .provenance import Call, as_source
+from .provenance import Call
 
 # %% ../../nbs/runs/20_signatures.ipynb #32dcdd4c
 Function = TypeVar("Function", bound=Callable)
@@ -33,8 +33,7 @@ CALL: ContextVar[Call | None] = ContextVar("call", default=None)
 def _as_written(function: Callable, arguments: tuple, keywords: dict[str, Any]) -> Call:
     given = dict(zip(signature(function).parameters, arguments)) | keywords
     settings = {"config", *(each.name for each in fields(Config))}
-    own = {name: value for name, value in given.items() if name not in settings and value is not None}
-    return Call(function.__name__, {name: as_source(value, name) for name, value in own.items()})
+    return Call.of(function.__name__, {name: value for name, value in given.items() if name not in settings})
 
 
 def takes_settings(*more: Parameter) -> Callable[[Function], Function]:
