@@ -1,6 +1,6 @@
 """What the live plot costs: the time of a redraw with a million steps, and the training speed with and without it.
 
-Usage: python benchmarks/live_plot.py [redraw] [overhead] [--seconds 20] [--repeats 6]
+Usage: python benchmarks/live_plot.py [redraw] [overhead] [--seconds 12] [--repeats 3] [--steps 1000000]
 """
 
 import argparse
@@ -22,7 +22,7 @@ from trainkit.views.curves import Curves
 from trainkit.views.plot import Chart
 
 
-def redraw(root: str, steps: int = 1_000_000) -> None:
+def redraw(root: str, steps: int) -> None:
     """Time all that the widget does for a frame: read the new steps, sum up, check, thin, smooth, paint and encode."""
     random = np.random.default_rng(0)
     loss = 2 + 3 * np.exp(-np.arange(steps) / 1e5) + random.normal(0, 0.1, steps)
@@ -90,7 +90,7 @@ def train(way: str, watched: bool, until: float) -> list[float]:
 
 def race(kernels: list, way: str, watched: list[bool], seconds: float) -> list[float]:
     """Updates a second in two kernels that have the machine in turns of 50 ms, so that both meet the same noise."""
-    start, awake = time.time() + 6, [0.0, 0.0]
+    start, awake = time.time() + 4, [0.0, 0.0]
     for (_, client), each in zip(kernels, watched):
         client.execute("", user_expressions={"it": f"repr(train({way!r}, {each}, {start + seconds + 0.5}))"})
     processes = [psutil.Process(manager.provisioner.pid) for manager, _ in kernels]
@@ -138,11 +138,12 @@ def overhead(seconds: float, repeats: int) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["redraw", "overhead"])
-    parser.add_argument("--seconds", type=float, default=20)
-    parser.add_argument("--repeats", type=int, default=6)
+    parser.add_argument("--seconds", type=float, default=12)
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=1_000_000)
     options = parser.parse_args()
     if "redraw" in options.parts:
         with tempfile.TemporaryDirectory() as folder:
-            redraw(folder)
+            redraw(folder, options.steps)
     if "overhead" in options.parts:
         overhead(options.seconds, options.repeats)

@@ -168,7 +168,7 @@ dashboard.optimizer.result.apart = lambda function: go.wait() and ("<b>a trial</
 dashboard
 """
 BLOW_UP = """
-run = fit(model, data, data, optimizer="sgd", lr=1.5, clip=None, steps=12, out="runs/wild", progress=False)
+run = fit(model, data, optimizer="sgd", lr=2, clip=None, steps=12, schedule="constant", out="runs/wild")
 LivePlot(run)
 """
 NEVER_CLOSED = "plot = LivePlot(out='runs/open', resume={})\nplot.log(1)\nplot.log(0.5)"
@@ -218,7 +218,7 @@ def check_the_form(lab, cell):
     expect(rate).to_have_value("0.02")
     page.get_by_label("Optimizer").select_option(index=5)
     expect(rate).to_have_value("")
-    expect(page.get_by_text("a trial")).to_have_count(0)
+    expect(page.locator(".tk").get_by_text("a trial")).to_have_count(0)
     lab.command("notebook:clear-all-cell-outputs")
 
 
@@ -263,7 +263,7 @@ def test_the_dashboard_tells_the_truth(tmp_path, tokenizer):
     saved(transformer("bert", 2), tokenizer, "bert")
     with jupyter_lab(tmp_path) as lab:
         page, status = lab.page, lab.page.locator(".tk h4 .tk-status")
-        wrong = BLOW_UP, "run.resume(steps=14);", NEVER_CLOSED.format(False), NEVER_CLOSED.format(True)
+        wrong = BLOW_UP, "run.resume(steps=14, progress=False);", NEVER_CLOSED.format(False), NEVER_CLOSED.format(True)
         lab.open(DASHBOARD, SETUP + CLASSIFY, "go.set()", *wrong)
         check_the_form(lab, 1)
         check_runs_that_go_wrong(lab, 3)

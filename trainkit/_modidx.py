@@ -3351,6 +3351,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                      'trainkit.views.plot.Chart._build': ('views/plot.html#chart._build', 'trainkit/views/plot.py'),
                                      'trainkit.views.plot.Chart.draw': ('views/plot.html#chart.draw', 'trainkit/views/plot.py'),
                                      'trainkit.views.plot.Chart.png': ('views/plot.html#chart.png', 'trainkit/views/plot.py'),
+                                     'trainkit.views.plot._beside': ('views/plot.html#_beside', 'trainkit/views/plot.py'),
                                      'trainkit.views.plot._dotted': ('views/plot.html#_dotted', 'trainkit/views/plot.py'),
                                      'trainkit.views.plot._fit_small': ('views/plot.html#_fit_small', 'trainkit/views/plot.py'),
                                      'trainkit.views.plot._large': ('views/plot.html#_large', 'trainkit/views/plot.py'),

@@ -200,7 +200,7 @@ class Curves(Columns):
             then = levels[max(np.searchsorted(steps, turn[0]) - 1, 0)] if turn[0] else turn[1]
             signs.append((then, now > then + 0.15 * abs(then) + 0.05 * abs(first)))
         was = next((level for level, seen in signs if seen and self.names[0] == "loss"), None)
-        return None if was is None else (step, DIVERGING.format(short(was), short(now)))
+        return None if was is None else (step, DIVERGING.format(short(min(was, first)), short(now)))
 
     def warnings(self) -> list[str]:
         """What looks wrong: a loss that diverges, or else a validation loss that has turned upward."""

@@ -25,6 +25,7 @@ TEXT_STYLE = """<style>
 .tk.tk table {width: 100%; border-collapse: collapse; table-layout: fixed; font-size: 12px; margin: 0}
 .tk.tk :is(td, th) {text-align: left; vertical-align: top; padding: 3px 10px 3px 0; overflow-wrap: anywhere}
 .tk td > div {max-height: 9em; overflow: auto; white-space: pre-wrap} .tk th {color: var(--soft); font-weight: 600}
+.tk td:first-child > div {display: flex; flex-direction: column-reverse} .tk .tk-card td > div {max-height: none}
 .tk.tk.tk tr {background: none} .tk tr + tr {border-top: 1px solid var(--line)}
 body[data-jp-theme-light=false] .tk img {filter: invert(.933) hue-rotate(180deg) saturate(1.3)}
 </style>"""
@@ -51,6 +52,7 @@ STYLE += """.tk.tk, .tk .jupyter-widgets {margin: 0; overflow: visible; min-widt
 .tk-running {background: #56B4E955} .tk-finished {background: #009E7344} .tk-paused {background: #E69F0055}
 .tk-failed, .tk-damaged, .tk-deleted {background: #D55E0055}
 .tk-line {display: grid; grid-template-columns: 1fr 72px 125px 135px; gap: 8px} .tk mark {padding: 0 4px}
+@media (max-width: 900px) {.tk-line {grid: auto / 72px 125px 1fr; gap: 2px 8px} .tk-line > [title] {grid-column: 1/-1}}
 .tk-runs > * {border-top: 1px solid var(--line); padding: 3px 0} .tk-runs .tk-row {flex-wrap: nowrap}
 .tk .widget-tab.widget-tab > .widget-tab-contents {background: none; border: 0; border-top: 1px solid var(--line);
   padding: 12px 0; overflow: visible}
@@ -63,6 +65,7 @@ body[data-jp-theme-light=false] .tk select {appearance: auto; background-image: 
 .tk-stale {position: absolute; inset: 0; visibility: hidden; animation: tk-appear 0s 15s forwards; text-align: center;
   background: color-mix(in srgb, var(--jp-layout-color0, #fff) 70%, transparent)} .tk .tk .tk-pulse {display: none}
 .tk-stale > div {background: #f6dfad; color: #222} @keyframes tk-appear {to {visibility: visible}}
+[class*=disconnected] .tk-stale {visibility: visible} .tk.tk::before, .tk [class*=disconnected]::before {display: none}
 </style>"""
 
 # %% ../../nbs/views/06_markup.ipynb #725ac5f5

@@ -27,12 +27,12 @@ from .polling import View
 from .slot import Slot
 
 # %% ../../nbs/views/18_model_panel.ipynb #4e90aa64
-def _pieces(run: Run, turns: list[list[str]], column: int) -> Iterator[str]:
+def _pieces(task: Any, turns: list[list[str]], column: int) -> Iterator[str]:
     """One model's answer to the last turn, as it is written."""
     roles = {"user": 0, "assistant": column}
     messages = [{"role": role, "content": turn[at]} for turn in turns for role, at in roles.items()]
-    prompt = messages[:-1] if getattr(run.task, "chats", False) else turns[-1][0]
-    return run.stream(prompt) if "stream" in dir(run) else iter([run.generate(prompt)])
+    prompt = messages[:-1] if getattr(task, "chats", False) else turns[-1][0]
+    return task.stream(prompt) if "stream" in task.offers else iter([task.generate(prompt)])
 
 
 def _prediction(run: Run, text: str) -> str:
@@ -47,7 +47,7 @@ class Result(View):
     def __init__(self, run: Run) -> None:
         super().__init__()
         self.run, self.answer, self.exported, self.turns = run, Slot(), Slot(), list[list[str]]()
-        self._models, self._using = dict[int, Run](), threading.Lock()
+        self._models, self._steps, self._using = dict[int, Run](), list[str](), threading.Lock()
         kind = lookup(RECIPES, run.recipe) if run.recipe in RECIPES else Task
         self.generates = "stream" in kind.offers or kind.generate is not Task.generate and kind.predict is Task.predict
         self._formats = kind.form.get("exports") or {"default": {}}
@@ -93,9 +93,12 @@ class Result(View):
                 if not self.generates:
                     yield soft(f"With the weights of step {step:,}") + _prediction(run, text)
                     return
-                chats = getattr(run.task, "chats", False)
-                turns, header = [*self.turns * chats, [text, "", ""]], ["You", "Before training", f"At step {step:,}"]
-                for before, now in zip_longest(_pieces(self._at(0), turns, 1), _pieces(run, turns, 2), fillvalue=""):
+                chats = getattr(task := run.task, "chats", False)  # at once: the run may soon replace that checkpoint
+                turns = [*self.turns * chats, [text, "", ""]]
+                self._steps = [*self._steps[: len(turns) - 1], f"{step:,}"]
+                header = ["You", "Before training", "At step " + ", then ".join(dict.fromkeys(self._steps))]
+                pieces = _pieces(self._at(0).task, turns, 1), _pieces(task, turns, 2)
+                for before, now in zip_longest(*pieces, fillvalue=""):
                     turns[-1] = [text, turns[-1][1] + before, turns[-1][2] + now]
                     yield table(header, turns, most=10**6)
                 yield table(header, turns, most=10**6)

@@ -18,7 +18,7 @@ from matplotlib.figure import Figure
 
 from ..runs.listing import differences, summary
 from ..runs.run import Run, open_run
-from .curves import Curves, smooth
+from .curves import Curves, short, smooth
 from .picture import COLOURS, DASHES, INK, Picture, legend, scale, styled
 
 # %% ../../nbs/views/04_overlay.ipynb #e59806c5
@@ -31,8 +31,10 @@ def _groups(runs: list[Run]) -> list[tuple[str, list[Curves]]]:
         members.append(run) if (members := next(alike, None)) else groups.append((own, [run]))
     labelled = []
     for own, members in groups:
-        name = members[0].name if len(members) == 1 else f"{len(members)} seeds, mean ± sd"
-        label = f"{name}:  " + ", ".join(f"{key}={value!r}" for key, value in own.items() if value is not None)
+        names, seeds = {run.name for run in members}, f"{len(members)} seeds, mean ± sd" * (len(members) > 1)
+        values = {key: short(value) if isinstance(value, float) else value for key, value in own.items()}
+        label = ", ".join(filter(None, [min(names) if len(names) == 1 else "", seeds]))
+        label += ":  " + ", ".join(f"{key}={value}" for key, value in values.items() if value is not None)
         labelled.append((textwrap.fill(label, 135).rstrip(": "), [*map(Curves, members)]))
     return labelled
 

@@ -46,6 +46,13 @@ def _large(curves: Curves, value: str, smoothing: float) -> dict[str, Points]:
     }
 
 
+def _beside(curves: Curves, value: str) -> list[str]:
+    """The metrics that have no other panel, and can share one: scores from 0 to 1, or else those that are not."""
+    names = [name for name in curves.metrics if {name, name.split("/")[-1]}.isdisjoint([value, *curves.logged])]
+    large = [(abs(curves.evaluated(name)[1]) > 1).any() for name in names]
+    return [name for name, each in zip(names, large) if each == large[0]][:4]
+
+
 def _small(curves: Curves, value: str) -> dict[str, Points]:
     """The line of each small panel that has something to show, by its title."""
     ends, speeds, unit = curves.throughput()
@@ -124,6 +131,7 @@ class Chart:
             place = grid[2 + index // 4 * 2, index % 4 * span : (index % 4 + 1) * span]
             self._panels[title] = styled(figure.add_subplot(place), title[:24], ticks=3)
             self.lines[f"small {title}"] = self._panels[title].plot([], [], color=BLUE, lw=1.1)[0]
+            self.lines[f"dots {title}"] = self._panels[title].plot([], [], **_dotted(0))[0]
         looks: Any = [{"color": INK, "fontsize": 9.5}, *[{"color": RED, "fontsize": 8.5}] * notes] * self.headline
         self.texts = [
             figure.text(0.055, 1 - (0.22 + 0.2 * row) / height, "", parse_math=False, **look)
@@ -141,8 +149,7 @@ class Chart:
         if (value := value or curves.names[0]) not in curves.names and not curves.validated(value):
             raise ValueError(f"This run has no value {value!r}. It has {', '.join(curves.names)}.")
         large, small = _large(curves, value, smoothing), _small(curves, value)
-        metrics = [name for name in curves.metrics if name not in curves.validated(value)][:4]
-        notes = curves.warnings() if self.headline else []
+        metrics, notes = _beside(curves, value), curves.warnings() if self.headline else []
         if self._shape != (shape := (value, list(large), metrics, list(small), len(notes))):
             self._build(*shape)
             self._shape = shape
@@ -150,7 +157,8 @@ class Chart:
             self.lines[name].set_data(*xy)
         for title, (x, y) in small.items():
             self.lines[f"small {title}"].set(data=(x, y), marker="." * (len(x) == 1))
-            _fit_small(self._panels[title], y)
+            self.lines[f"dots {title}"].set_data(*(dots := thin(*curves.evaluated(title))))
+            _fit_small(self._panels[title], np.append(y, dots[1]))
         if self._labels != (labels := [name for name in list(large)[1:] if len(large[name][0])]):
             legend(self.loss, [self.lines[name] for name in labels], labels, **ABOVE, **_TIGHT)
             self._labels = labels
