@@ -152,19 +152,21 @@ def tagged_rows(dataset: Any, form: dict[str, Any], labelled: bool = True) -> Da
         columns.notes.remark(f"words from {text!r}, tags from {label!r}")
     if labelled and "entities" not in form:
         form |= {"names": names, "entities": _has_entities(columns.dataset[label][:], names)}
+    cells = map(_listed, columns.dataset[:1000][label]) if labelled else ()
+    by_word = any(cell and not _holds_spans(cell) for cell in cells) or text.lower() in ("tokens", "words")
 
     def change(row: Row, number: int) -> Row | str:
         words, tags = as_list(row[text]), _listed(row[label]) if labelled else None
         if labelled and not (words and str(words).strip()):
             return "no text"
-        if labelled and tags is None:
+        if labelled and (tags is None or by_word and not tags):
             return "no tags"
         if labelled and not isinstance(tags, list):
             raise ValueError(
                 f"{label!r} holds {tags!r:.40}, not a tag for each word. For a label a text, use classify."
             )
-        if tags and not _holds_spans(tags) or isinstance(words, list) and (tags or not isinstance(row[text], str)):
-            new = _from_words(words if isinstance(words, list) else str(words).split(), tags, names)
+        if tags and not _holds_spans(tags) or by_word or isinstance(row[text], list):
+            new = _from_words(words if isinstance(words, list) else str(words or "").split(), tags, names)
         else:
             places, found = _from_spans(whole := cell_text(row, text), tags or [], names)
             new = {"text": whole, "words": places, "tags": found if labelled else [], "presplit": False}

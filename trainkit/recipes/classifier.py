@@ -55,7 +55,10 @@ def _check_head(model: Any, kind: str, outputs: int) -> None:
     inner = type(unwrapped(model))
     other = inner.__module__.startswith("transformers.") and kind.removeprefix("AutoModel") not in inner.__name__
     if other or model.config.num_labels != outputs:
-        raise ValueError(f"The data needs an {kind} with num_labels={outputs}. Pass one, or a name or folder.")
+        raise ValueError(
+            f"The data needs a classifier, {kind} with num_labels={outputs}. Pass one, or else a name or a folder, "
+            "which gets a new head. For an earlier run, that is run.export()."
+        )
 
 # %% ../../nbs/recipes/07_classifier.ipynb #c71679d9
 def _named(metrics: Any) -> list[tuple[str, Any]]:

@@ -148,10 +148,12 @@ def _options(text: Any, label: Any, names: Any, label_sep: str | None) -> dict[s
 
 
 def _labels(parts: list, names: list) -> list:
-    found = {label for rows in parts for own in rows["labels"][:] for label in own}
-    labels = names or sorted(found, key=lambda label: (0, int(label), "") if str(label).isdecimal() else (1, 0, label))
+    found = {str(label): label for rows in parts[::-1] for own in rows["labels"][:] for label in own}.values()
+    labels = names or sorted(
+        found, key=lambda label: (0, int(label), "") if str(label).isdecimal() else (1, 0, str(label))
+    )
     if len(labels) < 2 or not found:
-        raise ValueError(f"The rows have only the labels {sorted(found)}. Are label= and label_sep= right?")
+        raise ValueError(f"The rows have only the labels {list(found)}. Are label= and label_sep= right?")
     return labels
 
 # %% ../../nbs/recipes/33_multi_label.ipynb #b7fee67f
