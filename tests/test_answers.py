@@ -139,6 +139,7 @@ def test_scoring_hides_the_reference_and_leaves_the_training_as_it_was(tokenizer
     assert untimed(run) == untimed(plain) and "3 of the 9 validation rows" in notes(run)
     assert scored == [["secret 0", "secret 3", "secret 6"]] * 4
     assert asked and all("cat" in text and "secret" not in text for text in tokenizer.batch_decode(asked))
+    assert run.generate() == run.generate([""])[0]
 
 
 def test_a_resumed_run_has_the_same_scores_and_tables(tokenizer):

@@ -10,12 +10,15 @@ import threading
 import warnings
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import huggingface_hub
 import peft
 import pytest
 import torch
 import transformers
+from matplotlib.figure import Figure
 from safetensors.torch import load_file
 from tiny import EXACT, animals, mlp, pairs, points, same, saved, transformer
 
@@ -28,6 +31,13 @@ TEMPLATE = (
 )
 CHATS = [{"messages": [{"role": "user", "content": "Your text"}, {"role": "assistant", "content": "cat dog"}]}]
 IDS = torch.arange(4, 20)[None]
+
+
+@pytest.fixture(autouse=True)
+def blank_plot(request, monkeypatch):
+    """Drawing the card's plot takes longer than all the rest of a tiny export."""
+    if "card" not in request.node.name:
+        monkeypatch.setattr("trainkit.runs.run.Run.plot", lambda run: Figure((0.1, 0.1)))
 
 
 def by_its_card(folder):
@@ -61,7 +71,9 @@ WAYS = [
 def exports(run, how):
     """Each way to export a run, from its folder alone, as what the card's code leaves."""
     for merge in (True, False) if how != "full" else (True,):
-        yield by_its_card(open_run(run.folder).export(f"export-{merge}", merge=merge))
+        folder = open_run(run.folder).export(f"export-{merge}", merge=merge)
+        with patch("bitsandbytes.nn.modules.has_avx512bf16", bool):  # or it would compute in bf16 on some CPUs
+            yield by_its_card(folder)
 
 
 @pytest.mark.filterwarnings("ignore:.*only emulates")
@@ -133,6 +145,14 @@ def test_fp16_overflow_and_a_changed_model_are_noticed_in_half_precision(tokeniz
         run.export("export", dtype="bf16")
 
 
+def test_a_merge_that_the_host_cannot_hold_is_refused(tokenizer, monkeypatch):
+    run = finetune(saved(transformer(), tokenizer), pairs(), 0, lora=2, **QUICK | {"precision": "bf16"})
+    for name in ("virtual_memory", "swap_memory"):
+        monkeypatch.setattr(f"psutil.{name}", lambda: SimpleNamespace(available=1000, free=0))
+    with pytest.raises(MemoryError, match="merge=False"):
+        run.export("export")
+
+
 def test_training_goes_on_from_an_adapter_or_a_run(tokenizer):
     base = saved(transformer(), tokenizer)
     first = finetune(base, pairs(), pairs(), lora=4, show_answers=0, **QUICK)
@@ -146,6 +166,8 @@ def test_training_goes_on_from_an_adapter_or_a_run(tokenizer):
     assert first.evaluate()["loss"] == pytest.approx(first.best["loss"])
     with pytest.raises(ValueError, match="lora=4"):
         finetune("adapter", pairs(), lora=8, **QUICK)
+    with pytest.raises(ValueError, match="another task.*merge=True"):
+        classify("adapter", animals(), **QUICK)
 
 
 def test_a_lora_run_knows_its_base(tokenizer):

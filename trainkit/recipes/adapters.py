@@ -17,7 +17,7 @@ from ..core.modules import twin
 from ..core.settings import SettingError
 
 # %% ../../nbs/recipes/18_adapters.ipynb #2022de68
-def add_lora(model: nn.Module, lora: int | dict, task_type: str | None, **needed: Any) -> nn.Module:
+def add_lora(model: nn.Module, lora: int | dict, task_type: str | None, **needed: Any) -> Any:
     """A twin of the model with LoRA adapters, which are all that trains. A rank adapts every linear layer.
 
     `needed` has fields of peft's config. A list among them is added to the user's own.

@@ -14,7 +14,7 @@ from typing import Any
 from ..core.modules import unwrapped
 from ..core.settings import Config, SettingError
 from ..data.spreadsheets import write_csv
-from .prompting import Generating, as_prompts  # noqa: F401
+from .prompting import Generating
 from .scores import check_metrics, score_answers, worst_rows
 
 # %% ../../nbs/recipes/24_answering.ipynb #25a29901
@@ -187,7 +187,7 @@ class Answering(Questioned):
     def _in_time(self, training: Any, questions: Sequence[dict], evaluated: int) -> list[str]:
         every = training.eval_every if isinstance(training.eval_every, int) else training.steps_per_epoch
         every, steps = min(every, training.steps or every), training.steps or 10 * every
-        seconds, cut = time.monotonic() - self._since, set()
+        seconds, cut = time.monotonic() - self._since, set[str]()
         if not training.step:
             seconds *= 1 + 3 * every * training.batch_size / evaluated
         seconds *= steps / (steps + every)  # there is one more evaluation than there are stretches between them

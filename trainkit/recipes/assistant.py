@@ -36,6 +36,8 @@ class Assistant(Answering, Language):
     def prompt_ids(self, prompt: Any) -> list[int]:
         if isinstance(prompt, dict) and not prompt.keys() & {"messages", "instruction", "prompt", "text"}:
             prompt = self.read_questions([prompt])[0]  # its columns have other names
+        if self.chats and isinstance(prompt, str):  # as a message, it may be empty
+            prompt = [{"role": "user", "content": prompt}]
         return self.format.prompt(prompt)
 
     def read_questions(self, data: Any) -> Any:

@@ -45,8 +45,8 @@ def bookings(count: int, cities: list[str] = CITIES) -> list[dict[str, Any]]:
 # %% ../../nbs/recipes/14_demo.ipynb #896aca72
 def demo(model: Any = "HuggingFaceTB/SmolLM2-135M-Instruct", **settings: Any) -> Run:
     """Teach a chat model to turn booking requests into JSON, and show its answers before and after."""
-    length = {} if "epochs" in settings else {"steps": 40}
-    chosen = {"batch_size": 4, "lora": 16, "lr": 1e-3, "metrics": ["exact_match"], "max_new_tokens": 32}
+    length: dict[str, Any] = {} if "epochs" in settings else {"steps": 40}
+    chosen: dict[str, Any] = {"batch_size": 4, "lora": 16, "lr": 1e-3, "metrics": ["exact_match"], "max_new_tokens": 32}
     run = finetune(model, bookings(160), bookings(16, NEW_CITIES), **length | chosen | settings)
     first, best, tables = run.evals[0], run.best or run.evals[-1], run.tables.get("answers", {})
     for before, after in zip(tables.get(0, ()), tables.get(best["step"], ())):

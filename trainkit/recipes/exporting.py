@@ -40,7 +40,7 @@ def export_dtype(dtype: Any, format: str, quantize: str | None, merge: bool) -> 
     for wrong, message in [
         (format not in ("transformers", "gguf"), f"format={format!r} is not valid; it takes 'transformers' or 'gguf'."),
         (
-            dtype is not None and dtype not in names,
+            dtype not in [None, *names],
             f"dtype={dtype!r} is not valid; it takes 'fp32', 'bf16' or 'fp16'.{nearest(dtype, PRECISIONS)}",
         ),
         (quantize and format != "gguf", "quantize= is for format='gguf'. For a smaller folder, use dtype='bf16'."),

@@ -81,14 +81,14 @@ class Finetune(Assistant):
     ) -> Self:
         answering = {"metrics": metrics, "metric_rows": metric_rows, "max_new_tokens": max_new_tokens}
         answering |= {"show_answers": show_answers}
+        everything, counts = _everything(train_on), Counter[str]()
+        options = answer_options(config, **answering)
+        options |= loss_options(loss, label_smoothing) | {"share_prefixes": check_sharing(share_prefixes)}
         given = {"tokenizer": tokenizer, "train_on": train_on, "text": text, "share_prefixes": share_prefixes}
         given |= {"loss": loss, "label_smoothing": label_smoothing, "prefix": prefix, "mask_share": mask_share}
         given |= {"max_target_length": max_target_length, "join_targets": join_targets}
         if other := handed_over(cls, config, model, data, valid, given | answering | reading):
             return other
-        everything, counts = _everything(train_on), Counter[str]()
-        options = answer_options(config, **answering)
-        options |= loss_options(loss, label_smoothing) | {"share_prefixes": check_sharing(share_prefixes)}
         rows = read_examples(
             data, text, lambda: config.steps and config.steps * (config.batch_size or 8) + 128, reading
         )

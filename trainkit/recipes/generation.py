@@ -9,6 +9,7 @@ __all__ = ['MOST_ROWS', 'CACHE_BYTES', 'plan_batches', 'generate_tokens', 'stopp
 import inspect
 from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -80,8 +81,10 @@ def _one_batch(
 def _decoding(stops: Collection[int], options: dict[str, Any]) -> dict[str, Any]:
     """The options for transformers, with our defaults."""
     for name in ("max_new_tokens", "num_return_sequences", "batch_size"):
-        if (value := options.get(name, 1)) < 1 or value != int(value):
+        if not isinstance(value := options.get(name, 1), Integral) or int(value) < 1:
             raise SettingError(f"{name}={value!r} is not valid; it takes a whole number from 1.")
+    if options.get("return_dict_in_generate"):
+        raise SettingError("This gives only the answers. For scores and the like, call run.model.generate.")
     several = options.get("num_return_sequences", 1) > 1 and options.get("num_beams", 1) == 1
     chance = several or any(options.get(name) for name in ("temperature", "top_k", "top_p", "min_p", "typical_p"))
     ends = options.get("eos_token_id", list(stops))
@@ -97,7 +100,8 @@ def _room(model: Any, prompts: list[list[int]], most: int, max_length: int | Non
     for number, (ids, room) in enumerate(zip(prompts, rooms), 1):
         if room < 1 or len(ids) > limit:
             which = f"Prompt {number}" if len(prompts) > 1 else "The prompt"
-            raise ValueError(f"{which} has {len(ids)} tokens, which leaves this model no room to answer.")
+            within = f" within max_length={max_length}" if max_length else ""
+            raise ValueError(f"{which} has {len(ids)} tokens, which leaves this model no room to answer{within}.")
     return rooms
 
 # %% ../../nbs/recipes/21_generation.ipynb #1c45df79

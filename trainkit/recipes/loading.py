@@ -27,11 +27,13 @@ from ..data.tokens import TokenRows
 from .adapters import add_lora, continued_settings, load_adapter, new_modules, untrained_tokens
 from .merging import plain_copy
 from trainkit.recipes.models import (
+    ADAPTED_CONFIG,
     adapter_settings,
     hub_revision,
     is_named,
     keep_trainable,
     load_model,
+    model_config,
     skeleton,
 )
 from .storing import is_folder
@@ -56,6 +58,15 @@ def _check_object(model: Any, config: Config) -> None:
         raise TypeError(f"model is a {type(model).__name__}: pass a Hub name, a folder or an nn.Module.")
     if config.lora and hasattr(model, "peft_config"):
         raise ValueError("This model has an adapter already. Drop lora= to train that one, or merge it first.")
+
+
+def _check_adapter(name: Any, made_for: str | None, task: str | None, labels: dict | None) -> None:
+    known = labels and Path(name, ADAPTED_CONFIG).expanduser().exists() and model_config(name).id2label
+    if made_for not in (None, task) or known and known != labels:
+        raise ValueError(
+            f"The adapter in {name} was trained for another task or other labels. "
+            "To build on it, export its run with merge=True and start from that."
+        )
 
 
 def _check_vocabulary(model: Any, train: Any) -> None:
@@ -87,6 +98,8 @@ class Loaded(Task):
         self.options, self.tokenizer, self.head_options = options, tokenizer, head or {}
         backend_for(find_device(config.device)).before_loading(config)
         adapter = adapter_settings(model)
+        if adapter:
+            _check_adapter(model, adapter.get("task_type"), self.lora_task, self.head_options.get("id2label"))
         if adapter and config.lora:
             options["lora"] = continued_settings(adapter, config.lora)
         self.source = adapter["base_model_name_or_path"] if adapter else model
@@ -121,6 +134,7 @@ class Loaded(Task):
                 options |= {"name": name, "origin": commit and name, "revision": commit}
             return source, set()
         chosen = self.head_options | ({"dtype": options["dtype"]} if "dtype" in options else {})
+        model: Any
         model, new = load_model(self.kind, source, config, revision=None if is_folder(source) else revision, **chosen)
         if "name" not in options:
             place = str(Path(source).expanduser().absolute()) if is_folder(source) else os.fspath(source)

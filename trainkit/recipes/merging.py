@@ -9,6 +9,7 @@ __all__ = ['plain_copy']
 import warnings
 from typing import Any
 
+import psutil
 import torch
 import transformers
 from torch import nn
@@ -21,7 +22,8 @@ def plain_copy(model: Any, dtype: torch.dtype = torch.float32, share: bool = Tru
 
     With `share`, a weight that is already as it should be is not copied.
     """
-    copy = twin(model)
+    _check_room(model, dtype, share)
+    copy: Any = twin(model)
     base = unwrapped(copy)
     tied = getattr(base.config, "tie_word_embeddings", False)
     with torch.no_grad(), warnings.catch_warnings():
@@ -47,6 +49,17 @@ _LOADING = (
     "is_loaded_in_4bit",
     "is_loaded_in_8bit",
 )
+
+
+def _check_room(model: Any, dtype: torch.dtype, share: bool) -> None:
+    """Refuse a copy that would end the notebook's kernel."""
+    moving = [p for p in model.parameters() if not (share and p.is_cpu and p.dtype == dtype)]
+    needed = dtype.itemsize * sum(p.nbytes * 2 if hasattr(p, "quant_state") else p.numel() for p in moving)
+    if needed > (free := psutil.virtual_memory().available + psutil.swap_memory().free):
+        raise MemoryError(
+            f"The model takes {needed / 1e9:.1f} GB in {dtype}, and this machine has {free / 1e9:.1f} GB free. Export with "
+            "dtype='bf16', or only the adapter with merge=False, or open the run's folder on a larger machine."
+        )
 
 
 def _merged(model: Any, dtype: torch.dtype) -> Any:

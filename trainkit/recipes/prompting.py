@@ -8,7 +8,7 @@ __all__ = ['as_prompts', 'Generating']
 # %% ../../nbs/recipes/22_prompting.ipynb #e8b33501
 import queue
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -22,6 +22,8 @@ def as_prompts(given: Any) -> tuple[list, bool]:
     """A list of prompts, and whether a single one was given."""
     if isinstance(given, str | Mapping):
         return [given], True
+    if not isinstance(given, Iterable) and not hasattr(given, "__getitem__"):
+        raise TypeError(f"A prompt is a text, a row or a list of messages, not {given!r:.60}.")
     prompts = given.to_dict("records") if hasattr(given, "iterrows") else list(given)
     is_chat = prompts and all(isinstance(each, Mapping) and each.keys() & {"role", "from"} for each in prompts)
     return ([prompts], True) if is_chat else (prompts, False)

@@ -53,13 +53,14 @@ SETTINGS = (
 def _settings(run: Any) -> dict[str, Any]:
     config = run.config
     chosen = {"steps": run.latest.get("step", 0)} | {name: getattr(config, name) for name in SETTINGS}
+    chosen["optimizer"] = "adamw" if config.optimizer == "auto" else config.optimizer
     lora = config.lora if isinstance(config.lora, dict) else {"r": config.lora}
     chosen |= {f"lora {name}": lora.get(name) for name in ("r", "lora_alpha", "lora_dropout", "target_modules")}
     return {name: value for name, value in chosen.items() if value is not None}
 
 
 def _scores(run: Any, step: int) -> dict[str, float]:
-    record = next((record for record in run.evals if record["step"] == step), {})
+    record: dict[str, Any] = next((record for record in run.evals if record["step"] == step), {})
     return {
         name: value for name, value in record.items() if name != "step" and value is not None and math.isfinite(value)
     }
@@ -77,10 +78,17 @@ def _metadata(title: str, base: str | None, data: list[list], scores: dict[str, 
     from huggingface_hub import EvalResult, ModelCardData
 
     source = next((name for use, name, _ in data if use.startswith("valid")), "validation data")
-    about = {"task_type": own.get("pipeline_tag"), "dataset_name": source, "dataset_split": "validation"}
+    about: dict[str, Any] = {
+        "task_type": own.get("pipeline_tag"),
+        "dataset_name": source,
+        "dataset_split": "validation",
+    }
     about["dataset_type"] = source if is_hub_name(source) else "custom"
     results = [EvalResult(**about, metric_type=name, metric_value=value) for name, value in scores.items()]
-    found = {"base_model": base, "datasets": sorted({name for _, name, _ in data if is_hub_name(name)}) or None}
+    found: dict[str, Any] = {
+        "base_model": base,
+        "datasets": sorted({name for _, name, _ in data if is_hub_name(name)}) or None,
+    }
     found |= {"model_name": title, "eval_results": results} if results and about["task_type"] else {}
     return ModelCardData(tags=["trainkit"], **found | own).to_yaml()
 
@@ -121,7 +129,7 @@ def write_card(run: Any, folder: Path, name: str | None = None) -> None:
     parts = [
         f"---\n{_metadata(title, base, data, after, own)}\n---",
         f"# {as_text(title)}",
-        f"This is {origin}, trained with trainkit's {as_text(run.recipe)}. It has the weights of step {run.step}.",
+        f"The model is {origin}, after {run.step} steps of trainkit's {as_text(run.recipe)}.",
         *(f"## {heading}\n\n{text}" for heading, text in sections.items() if text),
     ]
     (folder / "README.md").write_text("\n\n".join(parts) + "\n", encoding="utf-8")
