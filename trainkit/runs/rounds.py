@@ -30,7 +30,7 @@ class Rounds:
 
     def __init__(self, root: Folder, config: Config, control: Control, callbacks: Sequence, *own: Any) -> None:
         self.root, self.config, self.ranks = root, config, control.ranks
-        self._rest = control, callbacks, *own  # the user's own optimizer and schedule
+        self._rest: tuple = control, callbacks, *own  # the user's own optimizer and schedule
 
     def folder(self, name: str) -> Folder:
         """The folder of one round."""
