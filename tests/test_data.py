@@ -2,7 +2,6 @@
 
 import csv
 import gzip
-import io
 import json
 import pickle
 import socket
@@ -30,9 +29,9 @@ HEADER = ("text", "label")
 
 
 def table(rows=(HEADER, *PAIRS), sep=",", end="\n"):
-    file = io.StringIO()
-    csv.writer(file, delimiter=sep, lineterminator=end).writerows(rows)
-    return file.getvalue()
+    lines = []
+    csv.writer(Mock(write=lines.append), delimiter=sep).writerows(rows)
+    return "".join(line.removesuffix("\r\n") + end for line in lines)
 
 
 def jsonl(rows=ROWS):

@@ -225,6 +225,9 @@ def test_rows_that_are_no_data(name, text, why):
 def test_a_row_that_may_be_a_total_is_kept_and_named():
     rows = read_data(save("a.csv", f"text,label\n{BODY}Total,4\n"))
     assert len(rows) == 4 and "line 5, ['Total', '4'], may be a total" in report(rows)
+    assert "line 2, ['words', 'per mile'], may hold units" in report(
+        read_data(save("c.csv", f"text,label\nwords,per mile\n{BODY * 2}"))
+    )
     assert len(read_data(save("b.csv", f"text,label\n{BODY}Total,noun\nTotal recall,5\nmean,1\nkind,5\n"))) == 7
 
 

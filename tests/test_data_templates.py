@@ -31,7 +31,7 @@ STOPS = {  # after an answer, and after a call if that differs
     "inkling": ["<|content_model_end_sampling|>"],
     "laguna": ["</assistant>"],
     "llama3": ["<|eot_id|>"],
-    "olmo3.*_training": ["<|im_end|>"],
+    "olmo3_instruct.*_training": ["<|im_end|>"],
     "llava|mistral|olmo3": ["</s>"],
     "muse": ["<|eot|>"],
     "phi3|phi4_mini": ["<|end|>"],

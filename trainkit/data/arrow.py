@@ -118,6 +118,8 @@ def _conform(table: pa.Table, name: str, kind: pa.DataType) -> Any:
     if name not in table.column_names:
         return pa.nulls(len(table), kind)
     column = table[name]
+    if kind != column.type and "struct<" in str(kind):  # pyarrow 18 cannot add a key by casting
+        return pa.array(column.to_pylist(), kind)
     return _as_text(column.to_pylist()) if kind == pa.string() != column.type else column.cast(kind)
 
 

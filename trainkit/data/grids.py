@@ -62,6 +62,13 @@ def _is_units(cells: list[str], below: list[list[str]]) -> bool:
     return len(cells) > 1 and len(below) > 1 and units(cells) and unique and not any(map(units, below))
 
 
+def _may_be_units(cells: list[str], below: list[list[str]]) -> bool:
+    """Whether a row that `_is_units` lets pass is short, and has a word above a column of numbers."""
+    words = [index for index, cell in enumerate(cells) if cell.strip() and not _FIGURE.fullmatch(cell.strip())]
+    odd = any(all(_FIGURE.fullmatch("".join(row[index : index + 1])) for row in below) for index in words)
+    return odd and max(map(len, cells)) < 30 and not _is_units(cells, below)
+
+
 def _is_total(cells: list[str], above: list[list[str]]) -> bool | None:
     """Whether a row sums up the others, if it is the last. None if it looks so, but its figures are ordinary values."""
     first, *others = _filled(cells)
@@ -142,7 +149,7 @@ def _plain_table(block: list, names: list[str], kept: dict[str, int]) -> pa.Tabl
     if {len(cells) for _, cells in block} != {len(names)} or not names:
         return None
     columns = list(zip(*(cells for _, cells in block)))
-    doubtful = rf"""\0[\s\ufeff"]*(\0|```|grand|sub|({_SUMS})(?![a-z])|{re.escape(names[0])}[\s\ufeff"]*\0)"""
+    doubtful = rf"""\0[\s\ufeff"]*(\0|```|({_TOTAL.pattern}|{re.escape(names[0])})[\s\ufeff"]*\0)"""
     if re.search(doubtful, "\0".join(["", *columns[0], "end"]), re.IGNORECASE):
         return None
     table = pa.table({name: pa.array(columns[index], pa.string()) for name, index in kept.items()})
@@ -164,6 +171,8 @@ def table_rows(grid: Grid, notes: Notes, header: int | Sequence[str] | None, tab
         return
     names, body = _names_and_body(first, notes, header)
     kept = _kept_columns(names, top := [cells for _, cells in body], notes)
+    if len(top) > 5 and _may_be_units(top[0], top[1:]):
+        notes.remark(f"line {body[0][0]}, {_filled(top[0])}, may hold units, and is used as a row")
     size = min(max(2**22 * len(top) // (sum(len(cell) for cells in top for cell in cells) + 1), 1), 500)
     for block, following in pairwise(chain([body], iter(lambda: list(islice(rows, size)), []), [[]])):
         if tables and block is not body and (table := _plain_table(block, names, kept)):

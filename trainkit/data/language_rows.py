@@ -148,6 +148,10 @@ def language_rows(dataset: Any, *, text: str | Sequence[str] | None = None, answ
     cells = [columns.example(form[role]) for role in ("prompt", "completion", "output") if form.get(role)]
     if {"messages", *_EXTRAS} & {*form} or any(map(holds_messages, cells)):
         return _chat_rows(columns, form, answers)
+    if "prompt" in form and len(cells) == 2 and all(isinstance(cell, str) for cell in cells):
+        seam = f"{cells[0][-15:]}{cells[1][:15]}"
+        if not (cells[0][-1].isspace() or cells[1][0].isspace()):
+            columns.notes.remark(f"each prompt and its completion are joined with nothing between them: {seam!r}")
     *asking, target = form
 
     def change(row: Row, number: int) -> Row | str:

@@ -114,7 +114,7 @@ def with_validation(rows: Any, valid: Any, read: Callable, seed: int, most: int,
         return rows, {str(name): read(data) for name, data in valid.items()}
     if counted := isinstance(valid, Integral) and not isinstance(valid, bool) and int(valid) > 0:
         spare = len(rows) - (len(set(rows.with_format(None)[stratify][:])) if stratify else 1)
-        if valid > spare:
+        if int(valid) > spare:
             reason = "a row of each class" if stratify else "a row"
             raise ValueError(
                 f"valid={valid} is too many: of {len(rows):,} rows, {spare:,} leave {reason} for training."

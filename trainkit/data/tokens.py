@@ -74,7 +74,8 @@ class TokenRows:
             min(parts, key=lambda part: self.lengths[part].sum()).append(key)
         return parts
 
-    def _arrays(self) -> dict[str, np.ndarray]:
+    def arrays(self) -> dict[str, np.ndarray]:
+        """All the arrays, by the names under which they are stored."""
         named = {f"tokens.{n}": v for n, v in self.tokens.items()} | {f"values.{n}": v for n, v in self.values.items()}
         return named | {"lengths": self.lengths}
 
@@ -82,13 +83,13 @@ class TokenRows:
     def fingerprint(self) -> str:
         """A hash of all the content."""
         digest = xxhash.xxh3_64()
-        for _, array in sorted(self._arrays().items()):
+        for _, array in sorted(self.arrays().items()):
             digest.update(array.data)
         return digest.hexdigest()
 
-    def save(self, stem: Path, metadata: dict[str, str] | None = None) -> None:
+    def save(self, stem: Path) -> None:
         """Store the rows as `stem.safetensors`."""
-        save_file(self._arrays(), stem.with_suffix(".safetensors"), metadata)
+        save_file(self.arrays(), stem.with_suffix(".safetensors"))
 
     @classmethod
     def load(cls, stem: Path) -> "TokenRows | None":

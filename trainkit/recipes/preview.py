@@ -137,7 +137,7 @@ def _task_class(recipe: Any, model: Any, data: Any, given: dict[str, Any]) -> An
     """The class that the call would train, which for two recipes depends on the model or the labels."""
     reading = {name: given[name] for name in READING if name in given}
     recipe = recipe or _likely_recipe(model, data, given, reading)
-    kind = recipe if isinstance(recipe, type) else lookup(RECIPES, getattr(recipe, "__name__", recipe))
+    kind: Any = recipe if isinstance(recipe, type) else lookup(RECIPES, getattr(recipe, "__name__", recipe))
     if kind.recipe == "finetune":
         return recipe_for(model) or kind
     if kind.recipe == "classify" and "multi_label" not in given and data is not None:
