@@ -246,6 +246,14 @@ def test_an_auc_is_that_of_the_whole_set(kind):
         np.testing.assert_allclose(table[[0, 1]], model(data[0]).softmax(1), rtol=1e-5)
 
 
+def test_one_logit_for_yes_or_no_is_read_as_a_class_and_a_probability():
+    model, (x, y) = nn.Linear(4, 1), two_classes()[1]
+    chance, data = model(x).sigmoid().detach(), (x, y[:, None].float())
+    run = fit(model, data, data, loss=nn.BCEWithLogitsLoss(), metrics=[f1_score, roc_auc_score], **EXACT)
+    assert run.evals[0]["f1_score"] == pytest.approx(f1_score(y, chance > 0.5))
+    assert run.evals[0]["roc_auc_score"] == pytest.approx(roc_auc_score(y, chance))
+
+
 def test_a_set_too_large_for_one_batch_is_averaged_and_the_run_says_so(monkeypatch):
     monkeypatch.setattr("trainkit.recipes.fit.ONE_BATCH_BYTES", 100)
     run = fit(mlp(), points(), points(), metrics=lambda m, b: {"rows": len(b[0])}, batch_size=8, **EXACT)

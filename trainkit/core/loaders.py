@@ -83,7 +83,7 @@ class Loaded:
         return None
 
     def _keys(self) -> Iterator[list]:
-        loader = self.loader
+        loader: Any = self.loader
         torch.empty((), dtype=torch.int64).random_(generator=loader.generator)  # as a loader does when it starts
         if is_stream(self):
             rows, least = iter(self.dataset), self.size if loader.drop_last else 1

@@ -50,7 +50,8 @@ def log(**values: Any) -> None:
 def listening() -> Iterator[list[Entry]]:
     """A list that receives what is logged during a block."""
     outer = _listener.get()
-    _listener.set(heard := [])
+    heard: list[Entry] = []
+    _listener.set(heard)
     try:
         yield heard
     finally:
@@ -70,7 +71,7 @@ def totalled(entries: Iterable[Entry]) -> list[Entry]:
     for name, total, count in weighed(entries, 1):
         if count:  # the mean of nothing is NaN
             totals[name] = totals.get(name, 0) + np.array([float(total), float(count)])
-    return [(name, *pair.tolist()) for name, pair in totals.items()]
+    return [(name, float(total), float(count)) for name, (total, count) in totals.items()]
 
 
 def averaged(entries: list[Entry], ranks: Ranks | None = None) -> dict[str, float]:

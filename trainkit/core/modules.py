@@ -46,7 +46,7 @@ def mode(model: nn.Module, training: bool) -> Iterator[None]:
 # %% ../../nbs/core/17_modules.ipynb #28c95f6b
 def twin(model: nn.Module) -> nn.Module:
     """A copy of the model's structure on the same weights: it can be rebuilt without touching the original."""
-    shared = {
+    shared: dict[int, Any] = {
         id(p): nn.Parameter(p.data, p.requires_grad) if type(p) is nn.Parameter else p for p in model.parameters()
     }
     shared |= {id(m.quant_state): m.quant_state for m in model.modules() if hasattr(m, "quant_state")}  # 4-bit scales

@@ -117,6 +117,8 @@ def _own_scheduler(optimizer: Optimizer, function: Callable, steps: int | None) 
         float(function(0))
     except (TypeError, AttributeError):  # a step is not what it takes
         scheduler = function(optimizer)
+    except ZeroDivisionError as error:
+        raise ValueError("Your schedule divides by zero at step 0, which is that of the first update.") from error
     else:
         return LambdaLR(optimizer, lambda step: float(function(step)))
     if isinstance(scheduler, ReduceLROnPlateau):

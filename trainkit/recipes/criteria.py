@@ -98,11 +98,18 @@ def _value(metric: Any, outputs: Tensor, targets: Tensor) -> Any:
     first, second = _first_two(metric)
     if re.fullmatch(_OUTPUTS, first):
         return metric(outputs, targets)
+    if second == "batch":
+        raise TypeError("A metric of (model, batch) must be passed alone, and return a dict with all its values.")
     if re.search("score|prob", second):
         outputs = outputs.softmax(-1) if classes else outputs.sigmoid()
         outputs = outputs[..., 1] if classes and outputs.shape[-1] == 2 else outputs
     elif classes and not re.search("logit|out", second):
         outputs = outputs.argmax(-1)
+    elif not (re.search("logit|out", second) or targets.is_floating_point()) and set(targets.unique().tolist()) <= {
+        0,
+        1,
+    }:
+        outputs = (outputs > 0).long()  # one logit for yes or no
     return metric(targets.numpy(), outputs.numpy())
 
 

@@ -129,7 +129,7 @@ class Fit(Task):
 
     def score(self, model: nn.Module, batch: Any, rows: int) -> dict[str, Any]:
         compares = self._compares(batch)
-        pair = _forward(model, batch) if compares or self.whole_set else (None, None)
+        pair: tuple[Any, Any] = _forward(model, batch) if compares or self.whole_set else (None, None)
         classes = _by_target(*pair, self.own_loss if self.compares else None)
         if compares:
             total, count = self._compared(*pair)
@@ -143,8 +143,12 @@ class Fit(Task):
         return score
 
     def summarise(self, totals: dict[str, Any]) -> dict[str, Any]:
-        own = measured(self.functions["metrics"], *map(torch.cat, zip(*totals["pairs"]))) if self.whole_set else {}
-        return super().summarise(totals) | own
+        if not self.whole_set:
+            return super().summarise(totals)
+        outputs, targets = map(torch.cat, zip(*totals["pairs"]))
+        if isinstance(self.own_loss, nn.BCEWithLogitsLoss | nn.BCELoss) and torch.equal(targets, targets.round()):
+            outputs, targets = outputs.logit(1e-7) if isinstance(self.own_loss, nn.BCELoss) else outputs, targets.long()
+        return super().summarise(totals) | measured(self.functions["metrics"], outputs, targets)
 
     def measure(self, training: Any, data: Any) -> dict[str, Any]:
         return {} if self.whole_set or "metrics" not in self.functions else _own_metrics(self, training, data)
