@@ -55,7 +55,7 @@ def grpo_quality(job: Job) -> pd.DataFrame:
     for seed in job.seeds or [0, 1, 2]:
         with tempfile.TemporaryDirectory() as out:
             started = time.process_time()
-            run = grpo(job.model, seed=seed, steps=job.steps or 40, out=out, progress=False)
+            run = grpo(job.model, seed=seed, steps=job.steps or 30, out=out, progress=False)
             before, after = run.evals[0]["reward"], run.evals[-1]["reward"]
             result = {"seed": seed, "updates": len(run.history), "before": before, "after": after}
             results.append(result | {"rise": after - before, "CPU seconds": time.process_time() - started})

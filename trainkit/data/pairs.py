@@ -23,7 +23,6 @@ class Pairs(TokenRows):
     """Token rows that each hold a chosen sequence and then, from `split` on, a rejected one."""
 
     reference: Any = None  # the log-probabilities of both answers before training, once they are known
-    mean_targets: float | None = None  # of the chosen sequences in the present update, prompts included
 
     def pair(self, index: int) -> list[dict[str, np.ndarray]]:
         """The chosen and the rejected sequence, each as `input_ids` and shifted `labels`."""

@@ -128,4 +128,7 @@ def tokenise_prompts(rows: Any, format: Format, max_length: int, max_new_tokens:
         raise ValueError(f"max_length={max_length} leaves no room to answer any of the prompts. Raise max_length.")
     prompts: Any = Prompts.of(tokens)
     prompts.details = details
+    missing = dict.fromkeys(prompts.columns)  # only some chats may have ended with an answer
+    for each in details:
+        each["columns"] = missing | each["columns"]
     return prompts

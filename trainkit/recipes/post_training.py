@@ -51,7 +51,7 @@ def checked_number(name: str, value: Any, zero: bool = False) -> float:
     return float(value)
 
 
-def read_rows(convert: Callable, data: Any, text: Any, most: int | None = None, reading: dict | None = None) -> Any:
+def read_rows(convert: Callable, data: Any, text: Any, most: Any = None, reading: dict | None = None) -> Any:
     """Any source as `convert` makes it. Of a stream, the first `most` rows are fetched."""
     if not len(rows := convert(fetched(read_source(data, reading), most), text=text)):
         raise ValueError(f"There are no rows to use. {report(rows)}")

@@ -43,6 +43,7 @@ class Preferring(PostTraining):
 
     rows_type = Pairs
     method = ("loss", "beta", "gamma")
+    update_mean: float | None = None  # targets in each chosen row of the present update, its prompt included
 
     def __init__(self, config: Config, *parts: Any) -> None:
         super().__init__(config, *parts)
@@ -61,12 +62,12 @@ class Preferring(PostTraining):
             for row in rows[::2]:
                 row["labels"] = np.append(row["input_ids"][1:], IGNORE)
             answer = np.concatenate([own[row["labels"] != IGNORE] != IGNORE for own, row in zip(labels, rows)])
-            more |= {"answer": torch.from_numpy(answer), "mean": data.mean_targets or data.values["split"].mean() - 1}
+            more |= {"answer": torch.from_numpy(answer), "mean": data.values["split"].mean() - 1}
         return self.collate(rows) | more
 
     def before_update(self, training: Any) -> None:
         """Note the mean length of this update's chosen rows."""
-        self.train.mean_targets = self.train.values["split"][training.next_batch()].mean() - 1
+        self.update_mean = self.train.values["split"][training.next_batch()].mean() - 1
 
     def loss(self, model: nn.Module, batch: Any, rows: int) -> tuple[Tensor, Any]:
         rule, beta, each = self.rule, self.options["beta"], self.log_probs(model, batch)
@@ -77,7 +78,8 @@ class Preferring(PostTraining):
             answers = answers / answers.new_tensor(batch["sizes"]).view(-1, 2)
         total = rule.function(answers, beta, self.options["gamma"] or 0.0).sum()
         if rule.imitates:
-            total = total - _by_pair(each, batch["counts"])[:, 0].sum() / float(batch["mean"])
+            mean = model.training and self.update_mean or batch["mean"]  # an evaluation takes that of all its pairs
+            total = total - _by_pair(each, batch["counts"])[:, 0].sum() / float(mean)
         scores = beta * answers.detach()
         log(accuracy=(margins(scores) > 0).float().mean(), margin=margins(scores).mean())
         log(chosen_score=scores[:, 0].mean(), rejected_score=scores[:, 1].mean())
@@ -185,8 +187,10 @@ class Dpo(Referenced):
     ) -> Self:
         options = _method(loss, beta, gamma, share_prefixes) | answer_options(config, show_answers=show_answers)
         read, counts = partial(read_rows, preference_rows, text=text, reading=reading), Counter[str]()
-        most = config.steps and config.steps * (config.batch_size or 8) + 128
-        rows = read(post_samples.preferences() if data is None else data, most=most)
+        rows = read(
+            post_samples.preferences() if data is None else data,
+            most=lambda: config.steps and config.steps * (config.batch_size or 8) + 128,
+        )
         parts = with_validation(rows, valid, partial(read, most=1000), config.seed, most=128)
         format = format_for(tokenizer := load_tokenizer(model, tokenizer), *parts)
         length = length_limit(model, tokenizer, config.max_length, 1024)

@@ -178,8 +178,11 @@ class Grpo(Watched):
         options = _method(data is None, reward, reward_weights, generations, max_new_tokens, temperature, beta)
         options |= {"share_prefixes": check_sharing(share_prefixes), "text": text}
         read, counts = partial(read_rows, prompt_rows, text=text, reading=reading), Counter[str]()
-        most, new = config.steps and config.steps * (config.batch_size or 4) + 64, options["max_new_tokens"]
-        rows = read(post_samples.questions() if data is None else data, most=most)
+        new = options["max_new_tokens"]
+        rows = read(
+            post_samples.questions() if data is None else data,
+            most=lambda: config.steps and config.steps * (config.batch_size or 4) + 32,
+        )
         parts = with_validation(rows, valid, partial(read, most=1000), config.seed, most=32)
         format = format_for(tokenizer := load_tokenizer(model, tokenizer), *parts)
         length = length_limit(model, tokenizer, config.max_length, 1024 + new)
