@@ -14,7 +14,7 @@ from typing import Any
 from . import samples
 
 # %% ../../nbs/data/47_task_samples.ipynb #114c25d2
-_CITIES = """Oslo, Lima, Cairo, New York, Buenos Aires, Kyoto, Nairobi, Lisbon, Cape Town, Hanoi, Toronto, Vienna, Accra,
+_CITIES = """Oslo, Lima, Cairo, New York, Buenos Aires, Kyoto, Nairobi, Lisbon, Cape Town, Hanoi, Toronto, Vienna,
     Kuala Lumpur, Prague, Mumbai, San Diego, Dublin, Seoul, Rio de Janeiro, Tallinn, Marrakesh, Perth, Hong Kong, Quito,
     Naples, Krakow, Addis Ababa, Glasgow, Valencia, Tbilisi, Salt Lake City, Bergen, Izmir, Osaka, Porto"""
 _FILLERS = {
@@ -45,8 +45,9 @@ def tagged() -> list[dict[str, Any]]:
     rows = []
     for request, slots in _journeys():
         starts = {name: len(request.partition(f"{{{name}}}")[0].format(**slots)) for name in slots}
-        spans = [{"start": start, "end": start + len(slots[name]), "label": name} for name, start in starts.items()]
-        rows.append({"text": request.format(**slots), "spans": sorted(spans, key=lambda span: span["start"])})
+        order = sorted(starts, key=starts.__getitem__)
+        spans = [{"start": starts[name], "end": starts[name] + len(slots[name]), "label": name} for name in order]
+        rows.append({"text": request.format(**slots), "spans": spans})
     return rows
 
 

@@ -79,7 +79,7 @@ def _needs_logits(metric: Any, classes: bool) -> bool:
 
 def own_metrics(metrics: Any, true: Any, predicted: Any) -> dict[str, Any]:
     """What the user's functions `(true, predicted)` give, by name."""
-    values = {}
+    values: dict[str, Any] = {}
     for name, metric in _named(metrics):
         value, function = metric(true, predicted), getattr(metric, "func", metric)
         values |= value if isinstance(value, dict) else {name or getattr(function, "__name__", "metric"): value}

@@ -34,7 +34,7 @@ def check_loss(loss: Any = None, class_weight: Any = None, label_smoothing: floa
 def class_weights(given: Any, labels: Sequence, balanced: Any) -> list[float] | None:
     """A weight for each label: from a dict by label, where those left out get 1, a list in order, or "balanced"."""
     if given is None or isinstance(given, str):
-        return given and balanced.tolist()
+        return None if given is None else balanced.tolist()
     names = list(map(str, labels))
     if hasattr(given, "items"):
         if unknown := [label for label, _ in given.items() if str(label) not in names]:

@@ -63,7 +63,7 @@ class Thresholded(Judged):
 
     def __init__(self, config: Config, *parts: Any) -> None:
         super().__init__(config, *parts)
-        self.config, self.chosen_for = config, None
+        self.config, self.chosen_for = config, ""
         self.chosen = np.full(len(self.labels), self.options["threshold"] or 0.5)
 
     def usual_loss(self, logits: Tensor, targets: Tensor, weight: Tensor | None, smoothing: float) -> tuple:
@@ -81,7 +81,7 @@ class Thresholded(Judged):
     def measures(self, totals: dict[str, Any]) -> dict[str, Any]:
         true, probabilities, tuning = (np.array(totals[name]) for name in ("true", "probabilities", "tuning"))
         if tuning.any():
-            self.chosen, self.chosen_for = choose_thresholds(true[tuning], probabilities[tuning]), None
+            self.chosen, self.chosen_for = choose_thresholds(true[tuning], probabilities[tuning]), ""
         predicted = probabilities >= self.chosen
         metrics = {"f1": f1_scores(true, predicted).mean(), "micro_f1": f1_scores(true, predicted, None)}
         metrics["accuracy"] = (true == predicted).all(1).mean()
@@ -184,7 +184,7 @@ class MultiLabel(Thresholded):
     ) -> Self:
         if threshold is not None and not (isinstance(threshold, float) and 0 < threshold < 1):
             raise SettingError(f"threshold={threshold!r} is not a probability between 0 and 1.")
-        options = _options(text, label, names, label_sep) | {"threshold": threshold}
+        options: dict[str, Any] = _options(text, label, names, label_sep) | {"threshold": threshold}
         options |= check_loss(loss, class_weight, label_smoothing)
         rows = _read(data, options, reading)
         rows, valid = with_validation(rows, valid, lambda more: _read(more, options, reading), config.seed, 1000)

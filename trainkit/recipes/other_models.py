@@ -23,6 +23,7 @@ def recipe_for(model: Any) -> Any:
     if not is_named(model) and not hasattr(getattr(model, "config", None), "model_type"):
         return None
     config, name = model_config(model), type(unwrapped(model)).__name__
+    kind: Any
     causal = any(getattr(config, flag, False) for flag in ("is_decoder", "causal"))
     if getattr(config, "is_encoder_decoder", False):
         kind, usable = Seq2Seq, is_named(model) or model.can_generate()

@@ -193,7 +193,7 @@ class Seq2Seq(Rewriting):
         rows = _read(data, {"text": text, "join_targets": join_targets}, row + 1, reading)
         tokenizer = padding_tokenizer(model, tokenizer)
         options = _options(Config(max_length=max_length), model, tokenizer, prefix, max_target_length)
-        tokens = tokenise_pairs(read_source([rows[row]]), tokenizer, options, Counter())
+        tokens: Any = tokenise_pairs(read_source([rows[row]]), tokenizer, options, Counter())
         pairs = [np.split(pair["input_ids"], [pair["source_length"]]) for pair in tokens]
         targets = [piece for _, target in pairs for piece in (("\n", False), (tokenizer.decode(target), True))]
         return Preview([(tokenizer.decode(pairs[0][0]), False), *targets], [report(rows)])

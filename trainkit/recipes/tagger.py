@@ -135,9 +135,11 @@ class Tagger(WordClassifier):
         for row, tags, chances in self._tagged(self.held_out() if data is None else self.read(data), outputs):
             true, found = ({(a, b): label for a, b, label in spans_of(own, self.whole)} for own in (row["tags"], tags))
             for place in sorted({place for place, _ in true.items() ^ found.items()}):
-                span = self._span(row, *place, chances) | {"label": true.get(place, "O")}
+                span = self._span(row, *place, chances)
                 context = row["text"][max(span["start"] - 40, 0) : span["end"] + 40]
-                wrong.append(span | {"predicted": found.get(place, "O"), "context": context})
+                wrong.append(
+                    span | {"label": true.get(place, "O"), "predicted": found.get(place, "O"), "context": context}
+                )
         table = pd.DataFrame(wrong, columns=["row", "text", "label", "predicted", "confidence", "context"])
         return table.set_index("row").sort_values("confidence", ascending=False).head(n)
 

@@ -124,7 +124,8 @@ class Tag(Tagger):
         rows = read_tagged(task_samples.tagged() if data is None else data, form, reading=reading)
         tags, length = rows[row]["tags"], length_limit(model, tokenizer, max_length, 512)
         pieces = []
-        for window in tokenise_words(rows.select([row % len(rows)]), tokenizer, tags, length, Counter()):
+        windows: Any = tokenise_words(rows.select([row % len(rows)]), tokenizer, tags, length, Counter())
+        for window in windows:
             for piece, number in zip(tokenizer.convert_ids_to_tokens(window["input_ids"]), window["labels"]):
                 pieces += [(piece, False) if number == IGNORE else (f"{piece}/{tags[number]}", True), (" ", False)]
             pieces[-1] = ("\n", False)
