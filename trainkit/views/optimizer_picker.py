@@ -122,7 +122,7 @@ class Trials(View):
         with Menu.lock:
             if self._tried not in (None, _subject(self.trial())):
                 self._tried, filled = None, self.lr.value == self._suggested
-                self.result.show(soft(f"The choices changed, so the trial{' and its rate' * filled} had to go."))
+                self.result.show(soft(f"The choices changed, which cleared the trial{' and its rate' * filled}."))
                 self.lr.value, self._suggested = "" if filled else self.lr.value, None
 
     def _try(self, what: str, function: Callable[[dict[str, Any]], tuple[str, float | None]]) -> None:
