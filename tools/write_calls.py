@@ -20,6 +20,7 @@ if __name__ == "__main__":
     calls = [name for name in trainkit.__all__ if "__signature__" in getattr(getattr(trainkit, name), "__dict__", {})]
     body = "\n".join(stub(name) for name in calls if inspect.isfunction(getattr(trainkit, name)))
     modules = sorted(set(re.findall(r"\b((?:collections|os|torch|trainkit)(?:\.\w+)*)\.\w+", body)))
+    from_typing = [name for name in ("Any", "Literal", "Optional", "Union") if re.search(rf"\b{name}\b", body)]
     print("# Written by `make export` from the fields of Config. Do not edit.\n")
-    print("".join(f"import {module}\n" for module in modules) + "from typing import Any\n")
+    print("".join(f"import {module}\n" for module in modules) + f"from typing import {', '.join(from_typing)}\n")
     print(body, end="")

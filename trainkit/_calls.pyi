@@ -8,7 +8,7 @@ import torch.optim.optimizer
 import trainkit.core.settings
 import trainkit.core.task
 import trainkit.runs.run
-from typing import Any
+from typing import Any, Literal, Union
 
 def classify(
     model: Any,

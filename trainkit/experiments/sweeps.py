@@ -48,7 +48,7 @@ class Call:
         recipe, keywords = self.recipe, self.settings | values
         if isinstance(recipe, Task):
             return job_of(train, recipe, *self.arguments, **keywords)
-        if not isinstance(recipe, type):
+        if not (isinstance(recipe, type) and issubclass(recipe, Task)):
             return job_of(recipe, *self.arguments, **keywords)
         own = {name: keywords.pop(name) for name in recipe.keywords() & keywords.keys()}
         return make_job(recipe.later(**dict(zip(("model", "data", "valid"), self.arguments)), **own), keywords)

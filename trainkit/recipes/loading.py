@@ -77,6 +77,28 @@ def _check_vocabulary(model: Any, train: Any) -> None:
                 f"The tokenizer gives the id {top}, but the model has {size} embeddings. Do they belong together?"
             )
 
+# %% ../../nbs/recipes/19_loading.ipynb #bbae98e9
+def _load(task: "Loaded", config: Config, revision: str | None, given: Any) -> tuple[Any, set[str]]:
+    """The task's base model, and the names of the weights that its files did not have."""
+    source, options = task.source, task.options
+    if not is_named(source):
+        _check_object(source, config)
+        keep_trainable(source)
+        name = getattr(getattr(source, "config", None), "name_or_path", None) or None
+        if "name" not in options:
+            commit = hub_revision(name)
+            options |= {"name": name, "origin": commit and name, "revision": commit}
+        return source, set()
+    chosen = task.head_options | ({"dtype": options["dtype"]} if "dtype" in options else {})
+    model: Any
+    model, new = load_model(task.kind, source, config, revision=None if is_folder(source) else revision, **chosen)
+    if "name" not in options:
+        place = str(Path(source).expanduser().absolute()) if is_folder(source) else os.fspath(source)
+        options |= {"name": os.fspath(given), "origin": place, "revision": hub_revision(source, revision)}
+    if model.dtype != torch.float16:  # rounding twice would give another sum
+        options.setdefault("weights", checksum(model.get_input_embeddings().weight[:64].bfloat16()))
+    return model, new
+
 # %% ../../nbs/recipes/19_loading.ipynb #341806fd
 class Loaded(Task):
     """A task on a transformers model, loaded and adapted as the settings ask."""
@@ -104,7 +126,7 @@ class Loaded(Task):
             options["lora"] = continued_settings(adapter, config.lora)
         self.source = adapter["base_model_name_or_path"] if adapter else model
         pinned = options.get("revision") if is_named(self.source) and self.source == options.get("origin") else None
-        base, new = self._load(config, pinned or adapter.get("revision"), model)
+        base, new = _load(self, config, pinned or adapter.get("revision"), model)
         _check_vocabulary(base, train)
         super().__init__(base, train, valid)
         self.only_trainable, self.defaults = bool(config.lora), dict(options.get("defaults", {}))
@@ -122,26 +144,6 @@ class Loaded(Task):
         if adapter:
             load_adapter(self.model, os.path.expanduser(model))
             self.model = self.model if config.lora else plain_copy(self.model).to(base.device).requires_grad_()
-
-    def _load(self, config: Config, revision: str | None, given: Any) -> tuple[Any, set[str]]:
-        source, options = self.source, self.options
-        if not is_named(source):
-            _check_object(source, config)
-            keep_trainable(source)
-            name = getattr(getattr(source, "config", None), "name_or_path", None) or None
-            if "name" not in options:
-                commit = hub_revision(name)
-                options |= {"name": name, "origin": commit and name, "revision": commit}
-            return source, set()
-        chosen = self.head_options | ({"dtype": options["dtype"]} if "dtype" in options else {})
-        model: Any
-        model, new = load_model(self.kind, source, config, revision=None if is_folder(source) else revision, **chosen)
-        if "name" not in options:
-            place = str(Path(source).expanduser().absolute()) if is_folder(source) else os.fspath(source)
-            options |= {"name": os.fspath(given), "origin": place, "revision": hub_revision(source, revision)}
-        if model.dtype != torch.float16:  # rounding twice would give another sum
-            options.setdefault("weights", checksum(model.get_input_embeddings().weight[:64].bfloat16()))
-        return model, new
 
     def _adapt(self, lora: Any, new: Collection[str]) -> None:
         base, options = self.model, self.options

@@ -28,7 +28,7 @@ def direction_of(metric: str) -> str:
     if len(found) > 1 and "loss" in words:
         return "min"
     if len(found) != 1:
-        hint = nearest(metric, _DIRECTIONS["min"] | _DIRECTIONS["max"])
+        hint = nearest(metric, _DIRECTIONS["min"] | _DIRECTIONS["max"]).replace("rougel", "rougeL")
         raise SettingError(f"Say which way metric={metric!r} improves, with direction='min' or 'max'.{hint}")
     return found[0]
 
