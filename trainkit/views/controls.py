@@ -66,7 +66,7 @@ def field(label: str, hint: Any = "auto", choices: Sequence[str] = (), enter: Ca
     """A text field for a setting. Left empty, it shows `hint` and leaves the setting to its default."""
     made = ui.Combobox(description=label, placeholder=str(hint), options=list(choices), continuous_update=False)
     if enter:  # the browser reports the key first and the text just after it
-        made.on_msg(lambda _, message, __: message.get("event") == "submit" and threading.Timer(0.4, enter).start())
+        made.on_msg(lambda _, message, __: threading.Timer(0.4, enter).start() if message["event"] == "submit" else 0)
     return made
 
 

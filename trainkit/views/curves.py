@@ -197,7 +197,7 @@ class Curves(Columns):
             (first, now > first + abs(first) / 2 and len(blocks) > 1 and blocks[-2:].min() > first),  # from the start
         ]
         if turn := self._turning_point():  # in overfitting, the training loss would have gone on falling
-            then = levels[max(np.searchsorted(steps, turn[0]) - 1, 0)] if turn[0] else turn[1]
+            then = levels[max(int(np.searchsorted(steps, turn[0])) - 1, 0)] if turn[0] else turn[1]
             signs.append((then, now > then + 0.15 * abs(then) + 0.05 * abs(first)))
         was = next((level for level, seen in signs if seen and self.names[0] == "loss"), None)
         return None if was is None else (step, DIVERGING.format(short(min(was, first)), short(now)))

@@ -120,7 +120,7 @@ def _by_setting(axes: Axes, table: Any, name: str, space: Any, metric: str) -> N
         x, labels = table[name].astype(str).factorize(sort=True)
         axes.set_xticks(range(len(labels)), [label[:14] for label in labels], parse_math=False)
     whole = (table["state"] == "finished").to_numpy()
-    axes.scatter(x, table[metric], 28, np.where(whole, BLUE, "white"), edgecolors=np.where(whole, BLUE, GREY))
+    axes.scatter(x, table[metric], 28, np.where(whole, BLUE, "white"), edgecolors=[*np.where(whole, BLUE, GREY)])
     axes.scatter(x[whole][:1], table[metric][whole][:1], 150, RED, marker="*")  # the table has the best first
     axes.margins(0.1)
 

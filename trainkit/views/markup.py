@@ -118,5 +118,5 @@ def answers(run: Run) -> str:
         answer = {f"at step {step:,}" if step else "before training": cells.pop("answer", "")}
         asked = {name: cells.pop(name) for name in ("prompt", "reference") if name in cells}
         rows.append(asked | earlier | answer | cells)
-    header = list(max(rows, key=len))
+    header = [*sorted(rows, key=len)[-1]]
     return table(header, [[row.get(name, "") for name in header] for row in rows], most=1500)

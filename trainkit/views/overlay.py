@@ -112,7 +112,7 @@ def compare(
             if not trained and len(y) and name == ((config := group[0].config).metric or "loss"):
                 best = y.argmax() if config.direction == "max" else y.argmin()
                 axes.scatter(x[best], y[best], 130, colour, marker="*", zorder=3)
-        scale(axes, log and any((line.get_ydata() > 0).any() for line in axes.lines))
+        scale(axes, log and any(np.greater(line.get_ydata(), 0).any() for line in axes.lines))
     sources = ({summary(run)[name] for run in opened} for name in ("model", "data"))
     shared = " on ".join(name for each in sources if len(each) == 1 and (name := each.pop()))
     figure.suptitle(shared[-140:], x=0.01, ha="left", color=INK, fontsize=9, parse_math=False)

@@ -128,8 +128,8 @@ class Chart:
                 legend(axes, list(axes.lines), metrics, loc="center right")
         self._panels, span = {}, 12 // min(len(small), 4)
         for index, title in enumerate(small):
-            place = grid[2 + index // 4 * 2, index % 4 * span : (index % 4 + 1) * span]
-            self._panels[title] = styled(figure.add_subplot(place), title[:24], ticks=3)
+            cell = grid[2 + index // 4 * 2, index % 4 * span : (index % 4 + 1) * span]
+            self._panels[title] = styled(figure.add_subplot(cell), title[:24], ticks=3)
             self.lines[f"small {title}"] = self._panels[title].plot([], [], color=BLUE, lw=1.1)[0]
             self.lines[f"dots {title}"] = self._panels[title].plot([], [], **_dotted(0))[0]
         looks: Any = [{"color": INK, "fontsize": 9.5}, *[{"color": RED, "fontsize": 8.5}] * notes] * self.headline

@@ -44,7 +44,7 @@ def _read(root: str | os.PathLike) -> list[Row]:
     runs, rows = list_runs(root, everywhere=True), []
     for run, own in zip(runs, differences(runs)):
         own = {name: value for name, value in own.items() if name not in (*COLUMNS[:4], value)}  # as in valid=valid
-        each = summary(run) | {"run": run, "own": own, "rank": math.inf}
+        each: Row = summary(run) | {"run": run, "own": own, "rank": math.inf}
         if each["best"] is not None:
             each["rank"] = -each["best"] if run.config.direction == "max" else each["best"]
         words = [*(each[name] or "" for name in COLUMNS[:5]), *each["tags"], each["note"], each["sweep"] or ""]

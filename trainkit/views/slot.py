@@ -24,7 +24,7 @@ class Slot(ui.HTML):
     def __init__(self, labels: dict[str, str] | None = None) -> None:
         super().__init__()
         self._lock, self._latest, self._thread = threading.Lock(), object(), threading.Thread()
-        self._showing, self._request, self.labels = threading.RLock(), None, {} if labels is None else labels
+        self._showing, self._request, self.labels = threading.RLock(), object(), {} if labels is None else labels
 
     def show(self, html: str = "") -> object:
         """Show this now, in place of any result still to come."""

@@ -103,7 +103,7 @@ class TaskPicker(View):
         return self.kinds[self.task.value]
 
     def _build(self, change: Any = None) -> None:
-        kind, earlier, main, rest = self.kind, self._fields, [self.task], []
+        kind, earlier, main, rest = self.kind, self._fields, [self.task], list[Any]()
         if change:  # the sources go along to another task
             self._texts |= {name: parts[0].value for name, parts in earlier.items() if name in _SOURCES}
         self._fields = {name: _fields(kind, name, self.objects.get(name)) for name in kind.fields}
@@ -145,7 +145,7 @@ class TaskPicker(View):
     def check(self, settings: dict[str, Any]) -> None:
         """Read the data as the call would with these settings, and show what is learned, or the error."""
         self.settings, task = settings, self.kind.task
-        arguments = {"model": None} | {k: v for k, v in self.value.items() if k in task.keywords()} | settings
+        arguments: Any = {"model": None} | {k: v for k, v in self.value.items() if k in task.keywords()} | settings
 
         def look() -> str:
             self.preview.wait()
