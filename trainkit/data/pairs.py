@@ -48,7 +48,7 @@ def tokenise_pairs(rows: Any, format: Format, max_length: int, counts: Counter) 
             ids, targets = ([side[part][:max_length] for side in whole] for part in (0, 1))
             if not all(map(np.any, targets)):
                 counts["without_targets"] += 1
-            elif np.array_equal(*ids):
+            elif np.array_equal(ids[0], ids[1]):
                 counts["dropped, as chosen and rejected are the same within max_length"] += 1
             else:
                 counts["truncated"] += any(len(side[0]) > max_length for side in whole)
