@@ -103,13 +103,15 @@ class Summaries(Job):
             each = [scorer.score_multi(row["target"], answers[n])["rougeL"] for n, row in enumerate(self.test)]
             return statistics.fmean(score.fmeasure for score in each)
 
-        ours, before = (rouge(run.predict(self.test, step=step, max_new_tokens=40).answer) for step in (None, 0))
+        ours, before = (
+            rouge(run.predict(self.test, step=step, max_new_tokens=40, progress=False).answer) for step in (None, 0)
+        )
         return {"ROUGE-L, trainkit": ours, "ROUGE-L, Seq2SeqTrainer": rouge(answers), "ROUGE-L before training": before}
 
 
 class Entities(Job):
     name, kind, call = "distilbert/distilbert-base-uncased", "AutoModelForTokenClassification", "tag"
-    size, batch_size, lr, speed_steps = 1280, 16, 1e-4, 8
+    size, batch_size, lr, speed_steps = 3392, 16, 1e-4, 8
 
     def __init__(self, data: Path) -> None:
         super().__init__()

@@ -49,7 +49,7 @@ class EncoderTask(Losses):
 
     def __init__(self, config: Config, *parts: Any, head: dict[str, Any] | None = None) -> None:
         self.head = head or {}  # what the config says of the head
-        loading = head and head | {"ignore_mismatched_sizes": True}
+        loading: Any = head and head | {"ignore_mismatched_sizes": True}
         super().__init__(config, *[*parts, loading])
         self.lr_factor = 0.5 if config.lora else 0.1
         ids = np.arange(7) % 3 + self.train.tokens["input_ids"][0] // 2 + 2
