@@ -84,7 +84,7 @@ kernels.impl("_copy_from", copy, "PrivateUse1")
 for view in (aten.as_strided, aten.view, aten._reshape_alias, aten.unfold):  # these only describe the same memory anew
     on_any = lambda *given, view=view: view.default.redispatch(torch.DispatchKeySet(torch.DispatchKey.CPU), *given)  # noqa: E731
     kernels.impl(view.default, on_any, "PrivateUse1")
-torch.__future__.set_swap_module_params_on_conversion(True)  # `module.to` keeps its parameters, as it does on a GPU
+torch._has_compatible_shallow_copy_type = lambda *_: True  # `module.to` keeps its parameters, as it does on a GPU
 
 
 def deep_copy(tensor, memo, usual=torch.Tensor.__deepcopy__):

@@ -37,6 +37,7 @@ def by_rows(query, key, value, starts, key_starts, most, most_keys, scale, left,
 
 def gradients(above, parts, *rest):
     """Autograd is off inside an operator, so the derivative is taken in a thread of its own."""
+
     def work():
         leaves = [x.detach().requires_grad_() for x in parts]
         return torch.autograd.grad(by_rows(*leaves, *rest), leaves, above)

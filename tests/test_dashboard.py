@@ -12,6 +12,7 @@ import ipywidgets
 import pytest
 import torch
 from tiny import EXACT, animals, mlp, points, saved, transformer, until, untimed
+from transformers.utils.hub import hf_api
 
 import trainkit
 from trainkit import Dashboard, HardwarePicker, LivePlot, OptimizerPicker, Recorder, Task, finetune, fit, open_run
@@ -240,6 +241,7 @@ def test_the_hubs_answer_to_a_wrong_name_is_shown_on_the_form(monkeypatch):
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         address = f"http://127.0.0.1:{server.server_port}"
         template = address + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(hf_api(), "endpoint", address)  # transformers keeps one client for the whole process
         for name, value in {
             "ENDPOINT": address,
             "HUGGINGFACE_CO_URL_TEMPLATE": template,
@@ -366,6 +368,7 @@ def test_one_runs_export_never_replaces_anothers():
         assert result.run.folder.name in result.exported.wait()
         result.target.value = "shared"
         result.export()
+        result.exported.wait()
     assert not first.exported.wait().count("tk-error") and "another run" in second.exported.wait()
 
 

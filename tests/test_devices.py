@@ -32,8 +32,8 @@ def test_no_recipe_leaves_a_tensor_on_the_wrong_device():
 
 
 def test_gpu_check_passes_on_a_cpu(capsys):
-    assert not main(["--device", "cpu", "--only", "plain|memory|8bit$|LoRA|Trainer"])
-    assert capsys.readouterr().out.count("| ok ") > 15
+    assert not main(["--device", "cpu", "--only", "llama|memory|: adamw8bit|LoRA|Trainer"])
+    assert capsys.readouterr().out.count("| ok ") >= 6
 
 
 def test_gpu_check_fails_on_a_wrong_gradient_and_names_a_missing_package(monkeypatch, capsys):

@@ -21,6 +21,7 @@ import transformers
 from matplotlib.figure import Figure
 from safetensors.torch import load_file
 from tiny import EXACT, animals, mlp, pairs, points, same, saved, transformer
+from transformers.utils.hub import hf_api
 
 from trainkit import classify, finetune, fit, open_run, pretrain
 
@@ -265,6 +266,7 @@ class Hub(BaseHTTPRequestHandler):
 def hub(monkeypatch):
     with HTTPServer(("127.0.0.1", 0), Hub) as server:
         server.repos = {"me/open": {"private": False, "files": {}}}
+        monkeypatch.setattr(hf_api(), "endpoint", f"http://127.0.0.1:{server.server_port}")
         monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", f"http://127.0.0.1:{server.server_port}")
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_XET", True)
         monkeypatch.setenv("HF_TOKEN", "test")

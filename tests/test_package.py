@@ -193,6 +193,7 @@ PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] 
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@patch.dict(trainkit.RECIPES)
 def test_the_examples_in_the_manual_run(page, tokenizer):
     """Tiny models in folders of the same names stand in for those of the Hub."""
     for name in ("distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"):

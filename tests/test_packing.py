@@ -64,7 +64,9 @@ def test_four_bit_layers_that_multiply_in_fp16_pass_the_probe(tokenizer):
     """On a GPU a product's rounding depends on how many rows it has. The hook does to a CPU what that does."""
     base = saved(transformer("llama", hidden_size=64, intermediate_size=64), tokenizer)
     four_bits = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.float16)
-    model = AutoModelForCausalLM.from_pretrained(base, quantization_config=four_bits, dtype=torch.float32, device_map="cpu")
+    model = AutoModelForCausalLM.from_pretrained(
+        base, quantization_config=four_bits, dtype=torch.float32, device_map="cpu"
+    )
     for layer in model.modules():
         if hasattr(layer, "compute_dtype"):
             layer.support_avx512bf16_for_cpu = False

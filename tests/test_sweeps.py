@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import weakref
+from functools import wraps
 from pathlib import Path
 
 import pytest
@@ -71,7 +72,9 @@ def test_data_is_read_once_and_trials_equal_the_plain_calls(recipe, tokenizer, m
     rows, settings = animals() if recipe is classify else pairs(30), EXACT | {"steps": 5}
     kind, built = type(recipe(base, rows, 0.2, **settings).task), []
     prepare = kind.prepare.__func__
-    monkeypatch.setattr(kind, "prepare", classmethod(lambda *a, **k: built.append(1) or prepare(*a, **k)))
+    monkeypatch.setattr(
+        kind, "prepare", classmethod(wraps(prepare)(lambda *a, **k: built.append(1) or prepare(*a, **k)))
+    )
     result = sweep(recipe, base, rows, 0.2, space={"lr": [1e-4, 1e-2], "batch_size": [4, 8]}, prune=False, **settings)
     assert len(built) == 1
     chosen = {name: getattr(result.best.config, name) for name in ("lr", "batch_size", "eval_every")}

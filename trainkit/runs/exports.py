@@ -25,6 +25,14 @@ def follow_umask(folder: Path) -> None:
             path.chmod(folder.stat().st_mode & 0o666)
 
 # %% ../../nbs/runs/17_exports.ipynb #666def92
+def _earlier(target: Files, run: str | None, overwrite: bool | None) -> tuple[dict[str, Any], bool]:
+    """What an earlier export left, and whether that was another run's."""
+    earlier = target.read("trainkit.json")
+    if (foreign := bool(earlier) and earlier.get("run") != run) and overwrite is False:
+        raise FileExistsError(f"{target.path} holds the export of another run. Choose another folder.")
+    return earlier, foreign
+
+
 def write_export(
     folder: str | os.PathLike, write: Callable[[Path], Any], run: str | None = None, overwrite: bool | None = None
 ) -> Path:
@@ -33,14 +41,13 @@ def write_export(
     Another run's export is replaced with a warning, or as `overwrite` says: in silence, or not at all.
     """
     target = Files(folder)
-    earlier = target.read("trainkit.json")
-    if (foreign := earlier and earlier.get("run") != run) and overwrite is False:
-        raise FileExistsError(f"{target.path} holds the export of another run. Choose another folder.")
+    _earlier(target, run, overwrite)
     target.path.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=target.path) as private:
         (staging := Path(private, "export")).mkdir()
         write(staging)
         follow_umask(staging)
+        earlier, foreign = _earlier(target, run, overwrite)  # again, as writing takes a while
         names, present = set(os.listdir(staging)), set(os.listdir(target.path))
         ours = present.intersection(earlier.get("files", []))
         if "README.md" in names & present - ours:
