@@ -35,7 +35,8 @@ check: setup
 	  && (cd $$scratch && $(abspath $(BIN))/nbdev-export) && diff -r -x __pycache__ trainkit $$scratch/trainkit
 
 # Two single-threaded workers get through tiny models faster than one worker with two threads.
-test: check test-oldest-quick
+test: setup
+	$(MAKE) -j 2 check test-oldest-quick
 	OMP_NUM_THREADS=1 $(BIN)/nbdev_test --n-workers 2
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 $(PYTEST)
 
