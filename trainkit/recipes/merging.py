@@ -57,7 +57,8 @@ def _check_room(model: Any, dtype: torch.dtype, share: bool) -> None:
     needed = dtype.itemsize * sum(p.nbytes * 2 if hasattr(p, "quant_state") else p.numel() for p in moving)
     if needed > (free := psutil.virtual_memory().available + psutil.swap_memory().free):
         raise MemoryError(
-            f"The model takes {needed / 1e9:.1f} GB in {dtype}, and this machine has {free / 1e9:.1f} GB free. Export with "
+            f"The model takes {needed / 1e9:.1f} GB in {dtype}, and this machine has {free / 1e9:.1f} GB free. "
+            "Export with "
             "dtype='bf16', or only the adapter with merge=False, or open the run's folder on a larger machine."
         )
 
