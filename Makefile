@@ -58,7 +58,7 @@ test-oldest: .oldest/all/installed
 	touch $@
 
 test-oldest-quick: .oldest/quick/installed
-	OMP_NUM_THREADS=1 .oldest/quick/bin/python -m pytest tests/test_oldest.py --oldest
+	OMP_NUM_THREADS=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 .oldest/quick/bin/python -m pytest tests/test_oldest.py --oldest
 
 # The same versions over those of .venv, apart from torch, which would be a download of gigabytes.
 .oldest/quick/installed: .venv/installed constraints-oldest.txt
