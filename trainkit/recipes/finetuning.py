@@ -22,6 +22,7 @@ from .exporting import EXPORTS
 from .language import check_sharing, loss_options
 from .models import length_limit, load_tokenizer
 from .other_models import handed_over
+from .recipe import rows_needed
 from ..runs.run import Run
 from ..runs.signatures import takes_settings
 from ..runs.train import train
@@ -89,9 +90,7 @@ class Finetune(Assistant):
         given |= {"max_target_length": max_target_length, "join_targets": join_targets}
         if other := handed_over(cls, config, model, data, valid, given | answering | reading):
             return other
-        rows = read_examples(
-            data, text, lambda: config.steps and config.steps * (config.batch_size or 8) + 128, reading
-        )
+        rows = read_examples(data, text, rows_needed(config, 8, 128), reading)
         read = partial(read_examples, text=text, most=1000, reading=reading)
         parts = with_validation(rows, valid, read, config.seed, most=128)
         tokenizer = load_tokenizer(model, tokenizer)

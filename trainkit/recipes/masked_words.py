@@ -29,6 +29,7 @@ from .encoder_task import EncoderTask, padding_tokenizer, parts_of
 from .labelling import as_source, written
 from .losses import check_loss
 from .models import length_limit
+from .recipe import rows_needed
 
 # %% ../../nbs/recipes/36_masked_words.ipynb #9f71154b
 def masked(ids: np.ndarray, special: list[int], mask: int, words: int, share: float, seed: Any) -> dict[str, Any]:
@@ -179,7 +180,7 @@ class MaskedWords(Masking):
         **reading: Any,
     ) -> Self:
         options = {"text": text, "mask_share": mask_share} | check_loss(loss, None, label_smoothing)
-        rows = _read(data, text, lambda: config.steps and config.steps * (config.batch_size or 16) + 500, reading)
+        rows = _read(data, text, rows_needed(config, 16, 500), reading)
         parts = with_validation(rows, valid, lambda more: _read(more, text, 1000, reading), config.seed, 500)
         tokenizer, counts = _tokenizer(model, tokenizer, mask_share), Counter[str]()
         length = length_limit(model, tokenizer, config.max_length, 512)

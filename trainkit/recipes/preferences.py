@@ -33,6 +33,7 @@ from .language import check_sharing
 from .models import length_limit, load_tokenizer
 from .post_training import PostTraining, checked_number, format_for, format_notes, read_rows
 from .preference_losses import LOSSES, margins
+from .recipe import rows_needed
 from ..runs.run import Run
 from ..runs.signatures import takes_settings
 from ..runs.train import train
@@ -189,7 +190,7 @@ class Dpo(Referenced):
         read, counts = partial(read_rows, preference_rows, text=text, reading=reading), Counter[str]()
         rows = read(
             post_samples.preferences() if data is None else data,
-            most=lambda: config.steps and config.steps * (config.batch_size or 8) + 128,
+            most=rows_needed(config, 8, 128),
         )
         parts = with_validation(rows, valid, partial(read, most=1000), config.seed, most=128)
         format = format_for(tokenizer := load_tokenizer(model, tokenizer), *parts)

@@ -32,6 +32,7 @@ from .language import check_sharing
 from .models import length_limit, load_tokenizer
 from .policy import Policy
 from .post_training import checked_number, format_for, format_notes, read_rows
+from .recipe import rows_needed
 from .rewards import REWARDS
 from ..runs.run import Run
 from ..runs.signatures import takes_settings
@@ -181,7 +182,7 @@ class Grpo(Watched):
         new = options["max_new_tokens"]
         rows = read(
             post_samples.questions() if data is None else data,
-            most=lambda: config.steps and config.steps * (config.batch_size or 4) + 32,
+            most=rows_needed(config, 4, 32),
         )
         parts = with_validation(rows, valid, partial(read, most=1000), config.seed, most=32)
         format = format_for(tokenizer := load_tokenizer(model, tokenizer), *parts)

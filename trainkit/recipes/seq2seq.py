@@ -30,6 +30,7 @@ from .encoder_task import padded, padding_tokenizer
 from .labelling import as_source
 from .losses import Losses, check_loss
 from .models import length_limit, model_config, positions
+from .recipe import rows_needed
 
 # %% ../../nbs/recipes/37_seq2seq.ipynb #b479df02
 class EncoderDecoder(Losses):
@@ -160,7 +161,7 @@ class Seq2Seq(Rewriting):
     ) -> Self:
         options = answer_options(config, metrics, metric_rows, max_new_tokens, show_answers)
         options |= {"text": text, "join_targets": join_targets} | check_loss(loss, None, label_smoothing)
-        rows = _read(data, options, lambda: config.steps and config.steps * (config.batch_size or 8) + 128, reading)
+        rows = _read(data, options, rows_needed(config, 8, 128), reading)
         parts = with_validation(rows, valid, lambda more: _read(more, options, 1000, reading), config.seed, 128)
         tokenizer, counts = padding_tokenizer(model, tokenizer), Counter[str]()
         options |= _options(config, model, tokenizer, prefix, max_target_length)
