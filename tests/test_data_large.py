@@ -1,16 +1,19 @@
 """The short cuts for large files give what the plain ways give, and a file is tokenised once."""
 
 import copy
+import csv
 import json
 import random
 from collections import Counter
+from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import transformers
 
-from trainkit.data import examples, labels, words
+from trainkit.data import examples, labels, spreadsheets, words
 from trainkit.data.examples import read_examples, tokenise_examples
 from trainkit.data.prompts import Format
 from trainkit.data.reading import read_data
@@ -135,3 +138,42 @@ def test_odd_rows_far_down_a_table():
     found = read_data("a.csv")
     assert [list(row.values()) for row in found.to_list()] == rows
     assert "skipped 2: a total" in report(found) and "repeated header (first at a.csv, line 2003)" in report(found)
+
+
+def long_table(**dialect):
+    """Three megabytes of rows, with quotes and line ends in their cells, and each row as `csv` writes it."""
+    rows = [[f'{n} é "{"word " * 200}"' + "\nmore" * (n % 4), ["NA", "007", ""][n % 3]] for n in range(3000)]
+    writer = csv.writer(SimpleNamespace(write=str), **dialect)
+    return rows, [writer.writerow(row) for row in [["text", "label"], *rows]]
+
+
+@pytest.mark.parametrize("dialect", [{}, {"delimiter": ";", "lineterminator": "\n"}, {"delimiter": "\t"}])
+@pytest.mark.parametrize(
+    ("odd", "row", "said"),
+    [
+        ("\n", None, "empty"),
+        (" " * 300 + ",\n", None, "empty"),
+        ("\ufefftext,label\n", None, "repeated header"),
+        ("Total" + " " * 300 + ",99\n", None, "a total"),
+        ('a 5" disk,x\n', ['a 5" disk', "x"], ""),
+        ('"old\rMac",x\r', ["old\rMac", "x"], ""),
+        ("short\n", ["short", ""], ""),
+    ],
+)
+def test_odd_rows_among_blocks_that_arrow_parses(monkeypatch, dialect, odd, row, said):
+    monkeypatch.setattr(spreadsheets, "_arrow_table", parser := Mock(side_effect=spreadsheets._arrow_table))
+    rows, lines = long_table(**dialect)
+    lines.insert(2501, odd.replace(",", dialect.get("delimiter", ",")))
+    Path("a.csv").write_bytes("".join(lines).encode())
+    found, line = read_data("a.csv"), "".join(lines[:2501]).count("\n") + 1
+    assert [list(each.values()) for each in found.to_list()] == rows[:2500] + [row] * bool(row) + rows[2500:]
+    assert parser.called and (row or f"{said} (first at a.csv, line {line})" in report(found))
+
+
+@pytest.mark.parametrize(("odd", "said"), [('"a"b,x\n', "has a quote that is not closed"), ("a,b,c\n", "has 3 cells")])
+def test_a_wrong_row_far_down_is_named_by_its_line(odd, said):
+    _, lines = long_table()
+    Path("a.csv").write_bytes("".join([*lines[:2501], odd, *lines[2501:]]).encode())
+    line = "".join(lines[:2501]).count("\n") + 1
+    with pytest.raises(ValueError, match=f"line {line} {said}"):
+        read_data("a.csv")

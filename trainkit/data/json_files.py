@@ -17,7 +17,7 @@ import pyarrow.json
 
 from .names import count_known, pick_split, split_of
 from .rows import MAX_DEPTH, MAX_ROW, Notes, Row
-from .text_files import line_blocks
+from .text_files import lines_of, text_blocks
 
 # %% ../../nbs/data/06_json_files.ipynb #d5f0dd84
 def as_row(value: Any) -> Row:
@@ -66,8 +66,8 @@ def _plain_schema(rows: list[Row]) -> pa.Schema | None:
     return pa.schema(fields) if distinct and all(re.fullmatch(simple, str(field.type)) for field in fields) else None
 
 
-def _arrow_table(lines: list[str], schema: pa.Schema) -> pa.Table | None:
-    data = "".join(lines).encode()
+def _arrow_table(text: str, schema: pa.Schema) -> pa.Table | None:
+    data = text.removesuffix("\n").encode()
     if "double" in str(schema) and b"NaN" in data:
         return None
     parsing = pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="error")
@@ -78,7 +78,8 @@ def _arrow_table(lines: list[str], schema: pa.Schema) -> pa.Table | None:
         table.validate(full=True)
     except pa.ArrowException:
         return None
-    return table if len(table) == len(lines) == sum(line[0] == "{" for line in lines) else None
+    one_a_line = data.startswith(b"{") and not re.search(rb"\n(?!{)", data) and len(table) == data.count(b"\n") + 1
+    return table if one_a_line else None
 
 # %% ../../nbs/data/06_json_files.ipynb #218b2783
 _DECODER, _NOT_SPACE = json.JSONDecoder(), re.compile(r"[^\s\ufeff]")
@@ -111,14 +112,14 @@ def _line_rows(lines: list[str], first: int, notes: Notes) -> Iterator[Row]:
 
 def _json_lines(file: IO[str], notes: Notes, tables: bool) -> Iterator[Any]:
     schema, first = None, 1
-    for lines in line_blocks(file):
-        if schema and (table := _arrow_table(lines, schema)):
+    for text in text_blocks(file):
+        if schema and (table := _arrow_table(text, schema)):
+            first += len(table)
             yield table
         else:
-            rows = list(_line_rows(lines, first, notes))
-            schema = _plain_schema(rows[:100]) if tables else None
+            rows = list(_line_rows(lines := lines_of(text), first, notes))
+            schema, first = _plain_schema(rows[:100]) if tables else None, first + len(lines)
             yield from rows
-        first += len(lines)
 
 
 def json_rows(

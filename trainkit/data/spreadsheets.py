@@ -11,17 +11,21 @@ import os
 import re
 import threading
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
 
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
 
-from .grids import Grid, filled_width, header_index, table_rows
+from .grids import Grid, Stretch, filled_width, header_index, table_rows
 from .names import count_known, pick_split, split_of
 from .rows import MAX_ROW, Notes, Row
-from .text_files import checked_lines, open_text
+from .text_files import lines_of, open_text, text_blocks
 
 # %% ../../nbs/data/05_spreadsheets.ipynb #8f41d564
 _LIMIT_LOCK = threading.Lock()
@@ -57,6 +61,44 @@ def _grid(lines: Iterable[str], sep: str, quoted: bool, line: int = 1, spaced: b
         if not block:
             return
         yield from block
+
+# %% ../../nbs/data/05_spreadsheets.ipynb #25539b00
+def _arrow_table(data: bytes, sep: str, quoted: bool, width: int) -> pa.Table | None:
+    kinds = dict.fromkeys(map(str, range(width)), pa.string())
+    reading = pyarrow.csv.ReadOptions(column_names=list(kinds), block_size=len(data) + 1)
+    parsing = pyarrow.csv.ParseOptions(
+        delimiter=sep, quote_char=quoted and '"', newlines_in_values=True, ignore_empty_lines=False
+    )
+    converting = pyarrow.csv.ConvertOptions(column_types=kinds, check_utf8=False)  # it was text a moment ago
+    with suppress(pa.ArrowInvalid):  # a row of another width
+        return pyarrow.csv.read_csv(pa.BufferReader(data), reading, parsing, converting)
+    return None
+
+
+def _outside_quotes(data: bytes) -> int:
+    """The end of the last line that has an even number of quotes before it; failing that, of all."""
+    end, odd = len(data), data.count(b'"') % 2
+    while odd and end:
+        start = data.rfind(b"\n", 0, end - 1) + 1
+        end, odd = start, (odd + data.count(b'"', start, end)) % 2
+    return end or len(data)
+
+
+def _text_grid(data: bytes, blocks: Iterable[str], *form: Any) -> Grid:
+    return _grid(chain.from_iterable(map(lines_of, chain([data.decode()], blocks))), *form)
+
+
+def _stretches(blocks: Iterator[str], sep: str, quoted: bool, line: int, spaced: bool) -> Iterator[Any]:
+    mark, data = f"\\x{ord(sep):02x}", b""
+    cell = rf'"(?:[^"\r]|""|\r\n)*"|[^"{mark}\r\n][^{mark}\r\n]*|' if quoted else rf"[^{mark}\r\n]*"
+    for text in blocks if sep.isascii() and not spaced else ():
+        data += text.encode()
+        whole = data[: _outside_quotes(data)] if quoted else data
+        if not pc.match_substring_regex(whole, rf"^(?:(?:{cell})(?:{mark}(?:{cell}))*\r?\n)*$").as_py():
+            break
+        yield Stretch(partial(_arrow_table, whole, sep, quoted), partial(_text_grid, whole, (), sep, quoted, line))
+        line, data = line + whole.count(b"\n"), data[len(whole) :]
+    yield from _text_grid(data, blocks, sep, quoted, line, spaced)
 
 # %% ../../nbs/data/05_spreadsheets.ipynb #212542f9
 def _fit(sample: list[str], sep: str, quoted: bool) -> tuple:
@@ -98,13 +140,10 @@ def csv_rows(
     tables: bool = False,
 ) -> Iterator[Any]:
     """Rows of strings from delimited text, which must be open with `newline=""`. See `table_rows` for `tables`."""
-    lines, sample, size = checked_lines(file), [], 0
-    for line in lines:
-        sample.append(line)
-        if (size := size + len(line)) > 2**20 or len(sample) == 1000:
-            break
+    blocks = text_blocks(file)
+    sample = lines_of(top := next(blocks, ""))[:1000]
     if declared := re.fullmatch(r'"?sep=(.)"?[,;\t]*\s*', "".join(sample[:1]), re.IGNORECASE):
-        sep, sample = sep or declared[1], sample[1:]
+        sep, top, sample = sep or declared[1], top[len(sample[0]) :], sample[1:]
     if sep is None:
         fits = {candidate: _fit(sample, candidate, quoted is not False) for candidate in ",;\t|"}
         sep, second, *_ = sorted(fits, key=fits.__getitem__, reverse=True)
@@ -114,7 +153,8 @@ def csv_rows(
         quoted = sep != "\t" or _quotes_tabs(sample)
     typed = [f"{sep} " in line for line in sample if sep in line]  # by hand, with a space after the separator?
     spaced = any(typed[:1]) and sum(typed) > len(typed) / 2
-    return table_rows(_grid(chain(sample, lines), sep, quoted, 2 if declared else 1, spaced), notes, header, tables)
+    grid = _stretches(chain([top], blocks), sep, quoted, 2 if declared else 1, spaced)
+    return table_rows(grid, notes, header, tables)
 
 # %% ../../nbs/data/05_spreadsheets.ipynb #ac07ac4f
 def sheet_rows(path: Path, notes: Notes, sheet: str | None, split: str | None, header: Any = None) -> Iterator[Row]:
