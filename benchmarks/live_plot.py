@@ -1,14 +1,17 @@
-"""What the live plot costs: the time of a redraw with a million steps, and the training speed with and without it.
+"""What the live plot costs: the time of a redraw with a million steps, the training speed with and without it,
+and how old the picture gets on a busy machine.
 
-Usage: python benchmarks/live_plot.py [redraw] [overhead] [--seconds 12] [--repeats 3] [--steps 1000000]
+Usage: python benchmarks/live_plot.py [redraw] [overhead] [freshness] [--seconds 12] [--repeats 3] [--steps 1000000]
 """
 
 import argparse
 import inspect
 import itertools
 import json
+import re
 import statistics
 import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -135,9 +138,33 @@ def overhead(seconds: float, repeats: int) -> None:
             manager.shutdown_kernel(now=True)
 
 
+def freshness(seconds: float) -> None:
+    """The age of a blocking run's picture just before it is replaced, while two other processes take each core."""
+    (manager, client), pictures = start_new_kernel(stderr=subprocess.DEVNULL), []
+
+    def seen(message: dict) -> None:
+        if found := re.match(r"step ([\d,]+)", message["content"].get("data", {}).get("text/plain", "")):
+            pictures.append((int(found[1].replace(",", "")), time.time()))
+
+    client.execute_interactive(f"{inspect.getsource(train)}\ntrain('blocking', True, 0)", output_hook=bool)
+    spinners = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(2 * psutil.cpu_count())]
+    try:
+        asked = {"it": f"repr(train('blocking', True, {time.time() + seconds}))"}
+        reply = client.execute_interactive("", user_expressions=asked, output_hook=seen)
+    finally:
+        for spinner in spinners:
+            spinner.kill()
+        client.stop_channels()
+        manager.shutdown_kernel(now=True)
+    stamps = json.loads(reply["content"]["user_expressions"]["it"]["data"]["text/plain"].strip("'"))
+    # A picture falls behind when the first update that it lacks is done.
+    ages = [end - stamps[step] for (step, _), (_, end) in itertools.pairwise(pictures) if step < len(stamps)]
+    print(f"behind on a busy machine: median {statistics.median(ages):.1f} s, at most {max(ages):.1f} s")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["redraw", "overhead"])
+    parser.add_argument("parts", nargs="*", default=["redraw", "overhead", "freshness"])
     parser.add_argument("--seconds", type=float, default=12)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--steps", type=int, default=1_000_000)
@@ -147,3 +174,5 @@ if __name__ == "__main__":
             redraw(folder, options.steps)
     if "overhead" in options.parts:
         overhead(options.seconds, options.repeats)
+    if "freshness" in options.parts:
+        freshness(options.seconds * options.repeats)

@@ -157,6 +157,12 @@ class Emotions(Job):
         self.head = {"id2label": dict(enumerate(self.labels)), "problem_type": "multi_label_classification"}
         self.collator = transformers.DataCollatorWithPadding(self.tokenizer)
 
+    def load(self, dropout: bool) -> Any:
+        """Both sides get the head that `classify` makes: from a bias of zero, neither learns in this many updates."""
+        model = super().load(dropout)
+        model.classifier.bias.data = torch.tensor(list(map(self.flags, self.rows))).mean(0).logit()
+        return model
+
     def flags(self, row: dict) -> list[float]:
         return [float(str(number) in row["labels"].split(",")) for number in range(len(self.labels))]
 

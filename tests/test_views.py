@@ -214,7 +214,7 @@ def test_compare_groups_seeds_and_nothing_else():
 
 
 def test_waiting_for_a_busy_machine_does_not_slow_the_pace(monkeypatch):
-    for processor, clock, wait in [(0.03, 0.03, 1.47), (0.03, 0.6, 0.9), (5, 9, 0.25)]:
+    for processor, clock, wait in [(0.03, 0.03, 1.97), (0.03, 0.6, 1.4), (0.1, 0.2, 2.3), (5, 9, 0.25)]:
         with monkeypatch.context() as patch:
             patch.setattr("trainkit.views.progress.time", type("Clocks", (), {}))
             trainkit.views.progress.time.monotonic = iter([0, clock]).__next__

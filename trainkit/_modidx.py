@@ -2327,6 +2327,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                          'trainkit/recipes/multi_label.py'),
                                               'trainkit.recipes.multi_label._read': ( 'recipes/multi_label.html#_read',
                                                                                       'trainkit/recipes/multi_label.py'),
+                                              'trainkit.recipes.multi_label._start_at': ( 'recipes/multi_label.html#_start_at',
+                                                                                          'trainkit/recipes/multi_label.py'),
                                               'trainkit.recipes.multi_label._tokenised': ( 'recipes/multi_label.html#_tokenised',
                                                                                            'trainkit/recipes/multi_label.py'),
                                               'trainkit.recipes.multi_label.choose_thresholds': ( 'recipes/multi_label.html#choose_thresholds',

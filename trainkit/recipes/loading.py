@@ -128,6 +128,7 @@ class Loaded(Task):
         pinned = options.get("revision") if is_named(self.source) and self.source == options.get("origin") else None
         base, new = _load(self, config, pinned or adapter.get("revision"), model)
         _check_vocabulary(base, train)
+        self.new_weights = set() if adapter else new  # the names of those that start at random
         super().__init__(base, train, valid)
         self.only_trainable, self.defaults = bool(config.lora), dict(options.get("defaults", {}))
         self.built_with = {name: getattr(config, name) for name in BUILDING}

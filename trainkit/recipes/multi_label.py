@@ -128,6 +128,13 @@ class Thresholded(Judged):
         model.config.thresholds = {str(label): threshold for label, threshold in self.thresholds().items()}
 
 # %% ../../nbs/recipes/33_multi_label.ipynb #2013ab2c
+def _start_at(task: Thresholded, odds: np.ndarray) -> None:
+    new = tuple(f".{name}" for name in task.new_weights if name.endswith("bias"))
+    named = {f".{name}".replace(".modules_to_save.default", ""): p for name, p in task.model.named_parameters()}
+    for bias in [p for name, p in named.items() if name.endswith(new) and p.shape == odds.shape][-1:]:
+        bias.data.copy_(torch.from_numpy(np.log(odds.clip(1e-6))))
+
+
 def _read(data: Any, options: dict[str, Any], reading: dict | None = None) -> Any:
     rows = label_set_rows(
         read_source(task_samples.multi_labelled() if data is None else data, reading), options["form"]
@@ -201,6 +208,7 @@ class MultiLabel(Thresholded):
         balanced = np.maximum(len(rows) - have, 1) / np.maximum(have, 1)
         options["class_weight"] = class_weights(class_weight, labels, balanced)
         task = cls(config, model, tokenizer, *tokens, options)
+        _start_at(task, np.divide(options["class_weight"] or 1, balanced))
         task.valid_rows, task.functions = valid, {"metrics": metrics, "loss": loss}
         said = report(rows, valid, **counts) + counts_line("labels", Counter(dict(zip(labels, have.tolist()))), labels)
         how = "chosen on the validation rows" if valid and not threshold else threshold or 0.5

@@ -157,7 +157,9 @@ class RunList(View):
                 self.ticked |= {each["folder"]: self._run(each)} if change.new else {}
 
     def _open(self, place: int) -> None:
-        if "trials" in (each := self.shown[place]):
+        if not (found := self.shown[place : place + 1]):  # the row went away while the click was on its way
+            return
+        if "trials" in (each := found[0]):
             return self._enter(each["within"])
         damaged = each["status"] == "damaged"
         self.overlay.fill(lambda: alert(each["reason"], "") if damaged else self.on_open(self._run(each)))
