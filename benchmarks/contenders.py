@@ -166,7 +166,7 @@ def trainkit(job: Job, **settings: Any) -> nn.Module:
     settings |= {"tokenizer": job["model"], "shuffle": False}
     if job["labels"]:  # the other rows come last and are never reached: they only name all the labels
         return trainkit.classify(source, job["rows"], 0, **settings).model
-    return trainkit.finetune(source, job["rows"], 0, max_length=256, **settings).model
+    return trainkit.finetune(source, job["rows"], 0, max_length=job.get("max_length", 256), **settings).model
 
 
 def trainer(job: Job, tuned: bool = False, bf16: bool = False, sft: bool = False) -> nn.Module:
@@ -182,7 +182,7 @@ def trainer(job: Job, tuned: bool = False, bf16: bool = False, sft: bool = False
     if sft:
         import trl
 
-        arguments = trl.SFTConfig(**options, gradient_checkpointing=False, max_length=256, shuffle_dataset=False)
+        arguments = trl.SFTConfig(**options, gradient_checkpointing=False, max_length=None, shuffle_dataset=False)
         trl.SFTTrainer(model, arguments, train_dataset=datasets.Dataset.from_list(rows), callbacks=[clock]).train()
     else:
         transformers.Trainer(model, transformers.TrainingArguments(**options), pad, rows, callbacks=[clock]).train()

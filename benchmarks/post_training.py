@@ -111,9 +111,9 @@ def timed_rows(job: Job) -> list[dict]:
     return [row for start in random.Random(0).sample(starts, job.steps) for row in rows[start : start + PAIRS]]
 
 
-def with_trainkit(job: Job, turns: Turns, out: str) -> None:
+def with_trainkit(job: Job, turns: Turns, out: str, int16: bool) -> None:
     settings = {"steps": job.steps, "lr": LR, "weight_decay": 0, "schedule": "constant", "shuffle": False}
-    settings |= {"optimizer": "adamw", "precision": job.precision, "int16": False}
+    settings |= {"optimizer": "adamw", "precision": "fp32" if int16 else job.precision, "int16": int16}
     settings |= {"out": out, "progress": False, "callbacks": turns}
     if job.what == "grpo-speed":
         turns.timed()
@@ -171,18 +171,22 @@ def contend(name: str, job: Job, pipe: Any) -> None:
     """One training. The first update warms up and does not count, nor does its share of the reference."""
     sys.stdout, os.environ["TQDM_DISABLE"], turns = sys.stderr, "1", Turns(pipe)
     with tempfile.TemporaryDirectory() as out:
-        with_trainkit(job, turns, out) if name == "trainkit" else with_trl(job, turns, out, **PEERS[name])
+        if name in PEERS:
+            with_trl(job, turns, out, **PEERS[name])
+        else:
+            with_trainkit(job, turns, out, int16=name == "trainkit-int16")
     reference, _, *updates = turns.seconds
     seconds = sum(updates) + reference * len(updates) / job.steps
     speed = {"sampled tokens/s": sum(turns.sampled[2:])} if any(turns.sampled) else {"pairs/s": PAIRS * len(updates)}
-    pipe.send({unit: count / seconds for unit, count in speed.items()} | {"peak GiB": peak_memory() / 2**30})
+    spent = {"peak GiB": peak_memory() / 2**30, "seconds": seconds}
+    pipe.send({unit: count / seconds for unit, count in speed.items()} | spent)
 
 
 def race(job: Job) -> pd.DataFrame:
     """A row for each contender. Only one of them runs at a time."""
     context, pipes = multiprocessing.get_context("spawn"), {}
     job.steps = max(job.steps or (12 if job.what == "dpo-speed" else 8), 2)
-    for name in ["trainkit", *(["trl"] if job.what == "grpo-speed" else job.peers)]:
+    for name in ["trainkit", *["trainkit-int16"] * job.int16, *(["trl"] if job.what == "grpo-speed" else job.peers)]:
         pipes[name], theirs = context.Pipe()
         context.Process(target=contend, args=(name, job, theirs), daemon=True).start()
         theirs.close()  # so that its failure ends the wait below
@@ -192,7 +196,7 @@ def race(job: Job) -> pd.DataFrame:
         pipes[name].send("go")
         results[name] = pipes[name].recv()
     table = pd.DataFrame(results).T
-    speed, memory = (table[column] for column in table)
+    speed, memory, _ = (table[column] for column in table)
     return table.assign(
         **{"trainkit's speed ratio": speed["trainkit"] / speed, "its memory ratio": memory["trainkit"] / memory}
     )
@@ -210,6 +214,7 @@ if __name__ == "__main__":
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="bf16" if BEST.precision == "bf16" else "fp32")
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=["trl", "trl-precomputed"], help="for dpo-speed")
     parser.add_argument("--max-new-tokens", type=int, default=16, help="for grpo-speed")
+    parser.add_argument("--int16", action="store_true", help="also time trainkit with int16 products")
     job = parser.parse_args()
     if job.what.startswith("dpo") and not job.pairs:
         parser.error("dpo needs --pairs")

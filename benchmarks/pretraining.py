@@ -1,6 +1,7 @@
 """How soon pretraining reaches a loss: python benchmarks/pretraining.py {clock,seeds,others} DATA.
 
-clock:  `preset="fast"` beside nanoGPT's CPU recipe in a plain torch loop, in turns, both in fp32. Run nothing else.
+clock:  `preset="fast"` beside nanoGPT's CPU recipe in a plain torch loop, in turns, both in fp32, and then
+        with int16 products. Run nothing else.
 seeds:  the preset's loss on Tiny Shakespeare, three times.
 others: the preset beside the defaults on three times its tokens, for another corpus and for another size.
 """
@@ -65,6 +66,7 @@ if __name__ == "__main__":
         exact = {"precision": "fp32", "int16": False, "device": "cpu"} if arguments.job == "clock" else {}
         print(f"preset, seed {seed}:", ours(plays, preset="fast", seed=seed, **exact), flush=True)
         if exact:
+            print(f"with int16, seed {seed}:", ours(plays, preset="fast", seed=seed, **exact | {"int16": True}))
             torch.manual_seed(seed)
             print(f"plain loop, seed {seed}:", plain(plays.read_text()), flush=True)
     others = {"Python's language reference": (None, {}), "2 layers of 256": (plays, {"layers": 2, "width": 256})}

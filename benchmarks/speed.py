@@ -30,6 +30,15 @@ from trainkit.recipes.models import load_tokenizer, skeleton
 JOBS: dict[str, dict[str, Any]] = {
     "distilgpt2": {"model": "distilbert/distilgpt2", "batch_size": 8, "steps": 8, "lr": 1e-4, "labels": 0},
     "smollm2": {"model": "HuggingFaceTB/SmolLM2-135M", "batch_size": 8, "steps": 6, "lr": 1e-4, "labels": 0},
+    "tools": {
+        "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "data": "tool_calls/stock-train-hallucination.jsonl",
+        "max_length": 1024,
+        "batch_size": 8,
+        "steps": 3,
+        "lr": 1e-4,
+        "labels": 0,
+    },
     "banking77": {
         "model": "distilbert/distilbert-base-uncased",
         "batch_size": 32,
@@ -50,8 +59,8 @@ def tokenised(job: dict[str, Any], data: Path) -> tuple[list[dict], list[dict]]:
         labels = sorted({row["label"] for row in rows})
         return rows, [{"input_ids": tokenizer(r["text"]).input_ids, "labels": labels.index(r["label"])} for r in rows]
     format, rows, tokens = Format(tokenizer, "chat"), [], []
-    for row in language_rows(read_data(data / "gpteacher_codegen")):
-        ids, targets = (part[:256].tolist() for part in format.encode(row))
+    for row in language_rows(read_data(data / job.get("data", "gpteacher_codegen"))):
+        ids, targets = (part[: job.get("max_length", 256)].tolist() for part in format.encode(row))
         if any(targets):
             rows.append(row)
             tokens.append({"input_ids": ids, "labels": [id if target else -100 for id, target in zip(ids, targets)]})
@@ -146,6 +155,7 @@ def race(job: dict[str, Any], peers: list[str], repeats: int, lockstep: bool) ->
     seconds = trainings.seconds.median()
     table = {
         "rows/s" if job["name"] == "mlp" else "real tokens/s": job["count"] / seconds,
+        "seconds": seconds,
         "spread %": 100 * (trainings.seconds.max() - trainings.seconds.min()) / seconds,
         "trainkit is faster by": seconds / seconds["trainkit"],
         "least": trainings.ratio.min(),
