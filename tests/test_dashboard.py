@@ -1,5 +1,6 @@
 """The dashboard and its pickers without a browser, through the widgets' own state."""
 
+import re
 import shutil
 import threading
 from contextlib import nullcontext
@@ -222,6 +223,15 @@ def test_a_wrong_column_or_file_is_caught_before_start(bert):
     dashboard.started.wait()
     assert dashboard.task.targets.failed and "review" in dashboard.task.targets.value and dashboard.problem.value
     assert dashboard.run is None and dashboard.tabs.selected_index == 0 and not Path("runs").exists()
+
+
+def test_a_prompt_and_its_answer_do_not_run_together(tokenizer):
+    rows = [{"asked": f"say {n}", "said": "cat"} for n in range(8)]
+    dashboard = Dashboard(saved(transformer(), tokenizer), rows)
+    for part, name in zip(dashboard.task._fields["text"], ("asked", "said")):
+        part.value = name
+    assert "say 0 cat" in re.sub("<[^>]*>", "", dashboard.task.targets.wait())
+    assert "text=('asked', 'said', ' ')" in dashboard.call
 
 
 def test_the_hubs_answer_to_a_wrong_name_is_shown_on_the_form(monkeypatch):

@@ -126,15 +126,18 @@ def _conform(table: pa.Table, name: str, kind: pa.DataType) -> Any:
 def to_dataset(tables: Iterable[pa.Table], notes: Notes, features: Any = None) -> datasets.Dataset:
     """One Dataset from tables whose columns may differ."""
     types: dict[str, pa.DataType] = {}
-    digest, count, metadata = xxhash.xxh3_64(repr(features).encode()), 0, None
-    with tempfile.SpooledTemporaryFile(IN_MEMORY) as spool:
+    digest, held, count, size, metadata = xxhash.xxh3_64(repr(features).encode()), [], 0, 0, None
+    with tempfile.SpooledTemporaryFile(1) as spool:  # for what does not fit in memory
         for table in tables:
             for name, kind in zip(table.column_names, table.schema.types):
                 kind = kind.value_type if pa.types.is_dictionary(kind) else kind
                 types[name] = _common(types.get(name, kind), kind)
             data = pickle.dumps(table, protocol=5)
             digest.update(data)
-            spool.write(data)
+            if (size := size + len(data)) <= IN_MEMORY:
+                held.append(table)
+            else:
+                spool.write(data)
             count, metadata = count + 1, metadata or table.schema.metadata
         if not count:
             reasons = "".join(f" Skipped {n} ({why}), first at {first}." for why, (n, first) in notes.skipped.items())
@@ -143,7 +146,7 @@ def to_dataset(tables: Iterable[pa.Table], notes: Notes, features: Any = None) -
 
         def conformed() -> Iterator[pa.Table]:
             spool.seek(0)
-            for table in (pickle.load(spool) for _ in range(count)):
+            for table in chain(held, (pickle.load(spool) for _ in range(count - len(held)))):
                 yield pa.table([_conform(table, *column) for column in zip(schema.names, schema.types)], schema=schema)
 
         def write(path: Path) -> None:
@@ -151,7 +154,7 @@ def to_dataset(tables: Iterable[pa.Table], notes: Notes, features: Any = None) -
                 for table in conformed():
                     writer.write_table(table)
 
-        if spool.tell() <= IN_MEMORY:
+        if size <= IN_MEMORY:
             whole = datasets.table.InMemoryTable(pa.concat_tables(conformed()))
         else:
             whole = datasets.table.MemoryMappedTable.from_file(str(cached(f"{digest.hexdigest()}.arrow", write)))

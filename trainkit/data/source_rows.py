@@ -14,6 +14,7 @@ from typing import Any
 from datasets import Dataset, Features, List, Value
 
 from .columns import Columns, cell_text
+from .language_rows import split_gap
 from .list_cells import as_list
 from .names import SYNONYMS
 from .rows import Row
@@ -93,7 +94,7 @@ def source_rows(dataset: Dataset, text: Any = None, join_targets: bool = False, 
         inner = [name for name in dataset.column_names if name.startswith("translation.")]
         dataset = dataset.rename_columns({name: name.removeprefix("translation.") for name in inner})
     columns = Columns(dataset)
-    sources, target = _roles(columns, text, labelled)
+    sources, target = _roles(columns, split_gap(text)[0], labelled)  # a source and its target never touch
     columns.notes.remark(f"source from {' and '.join(map(repr, sources))}, target from {target!r}")
     parts = [_joiner(columns, name) for name in sources]
     read_references = _reference_reader(columns, target, join_targets) if target else lambda row: []

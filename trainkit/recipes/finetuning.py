@@ -47,6 +47,7 @@ class Finetune(Assistant):
             "google-t5/t5-small",
         ],
         "columns": {"text": ["Text or prompt", "Answer"]},
+        "between": " ",
         "choices": {"train_on": ["answers", "all"], "metrics": ["exact_match", "rouge", "chrf", "bleu"]},
         "exports": EXPORTS,
     }

@@ -57,7 +57,7 @@ def _value(kind: Kind, name: str, texts: list[str], given: Any) -> Any:
     if not any(texts):
         return kind.models[0] if given is None and name == "model" and kind.models else given
     if len(texts) > 1 and texts[1]:
-        return texts[0] or name, texts[1]
+        return texts[0] or name, texts[1], *filter(None, [kind.task.form.get("between")])
     verbatim = name in ("model", "data", "unlabeled", "sep", *kind.task.form.get("columns", {}))
     return _functions(given).get(texts[0]) or (texts[0] if verbatim else parsed(texts[0]))
 
