@@ -1,7 +1,7 @@
 """What the live plot costs: the time of a redraw with a million steps, the training speed with and without it,
 and how old the picture gets on a busy machine.
 
-Usage: python benchmarks/live_plot.py [redraw] [overhead] [freshness] [--seconds 12] [--repeats 3] [--steps 1000000]
+Usage: python benchmarks/live_plot.py [redraw] [overhead] [freshness] [--seconds 24] [--repeats 3] [--steps 1000000]
 """
 
 import argparse
@@ -117,12 +117,19 @@ def race(kernels: list, way: str, watched: list[bool], seconds: float) -> list[f
     return speeds
 
 
+# A kernel that is suspended half the time would draw twice as often for its work, so its waits are doubled to match.
+HALF_TIME = """
+from trainkit.views import live, progress
+live.paced = progress.paced = lambda *given, paced=progress.paced: 2 * paced(*given)
+"""
+
+
 def overhead(seconds: float, repeats: int) -> None:
     """Watched beside unwatched training in real kernels, which swap roles. The control watches neither."""
     kernels = [start_new_kernel(stderr=subprocess.DEVNULL) for _ in range(2)]
     try:
         for _, client in kernels:  # the first training and the first picture load their libraries
-            code = f"{inspect.getsource(train)}\ntrain('blocking', True, 0), train('own loop', True, 0)"
+            code = f"{HALF_TIME}{inspect.getsource(train)}\ntrain('blocking', True, 0), train('own loop', True, 0)"
             client.execute_interactive(code, output_hook=lambda message: None)
         for name, way in (("blocking", "blocking"), ("own loop", "own loop"), ("control", "own loop")):
             pairs = []
@@ -165,7 +172,7 @@ def freshness(seconds: float) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["redraw", "overhead", "freshness"])
-    parser.add_argument("--seconds", type=float, default=12)
+    parser.add_argument("--seconds", type=float, default=24)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--steps", type=int, default=1_000_000)
     options = parser.parse_args()
@@ -175,4 +182,4 @@ if __name__ == "__main__":
     if "overhead" in options.parts:
         overhead(options.seconds, options.repeats)
     if "freshness" in options.parts:
-        freshness(options.seconds * options.repeats)
+        freshness(options.seconds * 2)

@@ -3,6 +3,7 @@
 import copy
 import json
 import shutil
+from functools import partial
 from pathlib import Path
 
 import bitsandbytes
@@ -295,6 +296,17 @@ def test_estimate_counts_what_a_run_then_holds(tokenizer):
     assert (full.gradients, full.optimizer, full.steps) == (size, 2 * size, 2) and full.seconds > 0
     assert small.optimizer < 0.3 * full.optimizer and adapted.optimizer < 0.05 * full.optimizer
     assert not Path("runs").exists()
+
+
+def test_estimate_knows_what_activation_checkpointing_saves(tokenizer, monkeypatch):
+    monkeypatch.setattr("trainkit.experiments.estimates.used_memory", lambda device: 0)
+    model, rows = transformer("llama", num_hidden_layers=8), [{"text": "say" + " cat" * 120}] * 4
+    plan = partial(estimate, model, rows, valid=0, tokenizer=tokenizer, batch_size=1, steps=1, lora=2, **EXACT)
+    whole, recomputed = plan(), plan(activation_checkpointing=True)
+    assert whole.activations / 8 < recomputed.activations < whole.activations / 3
+    tight = plan(available=recomputed.total)
+    assert not tight.fits and tight.advice == "It would with activation_checkpointing=True, micro_batch_size=1."
+    assert "smaller model" in plan(available=recomputed.total - recomputed.optimizer).advice
 
 
 def test_estimate_counts_what_comes_into_the_process_with_the_model(tokenizer, monkeypatch):

@@ -1446,6 +1446,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                   'trainkit/experiments/estimates.py'),
                                                 'trainkit.experiments.estimates.Estimate.total': ( 'experiments/estimates.html#estimate.total',
                                                                                                    'trainkit/experiments/estimates.py'),
+                                                'trainkit.experiments.estimates._activations': ( 'experiments/estimates.html#_activations',
+                                                                                                 'trainkit/experiments/estimates.py'),
                                                 'trainkit.experiments.estimates._advise': ( 'experiments/estimates.html#_advise',
                                                                                             'trainkit/experiments/estimates.py'),
                                                 'trainkit.experiments.estimates._seconds': ( 'experiments/estimates.html#_seconds',

@@ -20,7 +20,7 @@ from ..core.batches import Batches
 from ..core.hardware import pick_device, used_memory
 from ..core.loop import Training, updates
 from ..core.memory import HEADROOM
-from ..core.modules import twin
+from ..core.modules import blocks, twin
 from ..core.task import Task
 from .trials import trial, trial_job, trial_task
 from ..optim.factory import state_bytes
@@ -69,8 +69,8 @@ class Estimate:
         return "\n".join(lines + time).strip()
 
 
-def _advise(estimate: Estimate, one_row: int, rows: int, adaptable: bool) -> Estimate:
-    """Add the smallest change that would make it fit."""
+def _advise(estimate: Estimate, one_row: int, rows: int, adaptable: bool, recomputed: float = math.inf) -> Estimate:
+    """Add the smallest change that would make it fit. `recomputed` is `one_row` with activation checkpointing."""
     if estimate.fits:
         return estimate
     room, per_row = (
@@ -80,12 +80,13 @@ def _advise(estimate: Estimate, one_row: int, rows: int, adaptable: bool) -> Est
     if one_row <= room:
         return replace(estimate, advice=f"It would with micro_batch_size={int((room - one_row) / per_row) + 1}.")
     states = estimate.gradients + estimate.optimizer
-    savings = {"optimizer='adamw8bit'": estimate.optimizer - estimate.gradients * 0.51}
+    savings = {"": 0, "optimizer='adamw8bit', ": estimate.optimizer - estimate.gradients * 0.51}
     if adaptable:
-        savings |= {"lora=16": 0.97 * states, "lora=16, quantize='nf4'": 0.97 * states + 0.75 * estimate.weights}
+        savings |= {"lora=16, ": 0.97 * states, "lora=16, quantize='nf4', ": 0.97 * states + 0.75 * estimate.weights}
     for change, saving in savings.items():
-        if one_row <= room + saving:
-            return replace(estimate, advice=f"It would with {change}, micro_batch_size=1.")
+        if min(one_row, recomputed) <= room + saving:
+            change += "activation_checkpointing=True, " * (one_row > room + saving)
+            return replace(estimate, advice=f"It would with {change}micro_batch_size=1.")
     return replace(estimate, advice="It needs a smaller model or max_length, or several devices with shard=True.")
 
 # %% ../../nbs/experiments/04_estimates.ipynb #7480fc2b
@@ -100,6 +101,16 @@ def _sizes(training: Training) -> tuple[list, np.ndarray]:
     # Not just those of the heaviest batch: it may be cut in two where a lighter one runs whole.
     pieces = (piece for keys in planned for piece in training.task.split(train, keys, training.micro))
     return max(pieces, key=lambda piece: train.lengths[piece].sum()), tokens
+
+
+def _activations(training: Training, batches: list[list], whole: list[int] | None = None) -> list[int]:
+    """The bytes that a pass on each batch takes. Given those, the bytes that it takes with activation checkpointing."""
+    if whole:
+        training.recompute()
+    # Beside what is kept, a backward pass works on about one more copy of the largest weight.
+    scratch, count = max(p.nbytes for p in training.model.parameters()), max(len(blocks(training.model)), 1)
+    kept = [int(HEADROOM * training.activation_bytes(keys)) + scratch for keys in batches]
+    return [each + (before - each) // count for each, before in zip(kept, whole or kept)]  # one block is made again
 
 
 def _seconds(training: Training, tokens: np.ndarray) -> float | None:
@@ -134,12 +145,14 @@ def estimate(
     available, adaptable = available or device.free + held, job.kind.adaptable and not config.lora
     if (shapes := job.kind.skeleton(model)) is not None:  # do not load what cannot fit
         size = sum(p.nbytes for p in shapes.parameters())
-        if size // (4 if config.quantize else 1) > device.free:
+        half = config.lora and (device.precision if config.precision == "auto" else config.precision) != "fp32"
+        if (size := size // (7 if config.quantize else 2 if half else 1)) > device.free:
             trained = (0, 0) if config.lora else (size, state_bytes(shapes, name))
             return _advise(Estimate(size, *trained, 0, held, available), 0, 1, adaptable)
     task = trial_task(job)
     loaded = used_memory(device.name)
-    with trial(task, replace(job, optimizer=None, config=replace(config, optimizer=name)), start=False) as training:
+    plain = replace(config, optimizer=name, activation_checkpointing=False)
+    with trial(task, replace(job, optimizer=None, config=plain), start=False) as training:
         weights = sum(t.nbytes for t in [*task.model.parameters(), *task.model.buffers()])
         own = model.model if isinstance(model, Task) else model
         if isinstance(own, nn.Module) and next(own.parameters()).device == torch.device(device.name):
@@ -147,14 +160,12 @@ def estimate(
         held = max(held, loaded - weights)  # with a model come its tokenizer and more libraries
         keys, tokens = _sizes(training)
         gradients = sum(p.nbytes for p in training.parameters)
-        # Beside what is kept, a backward pass works on about one more copy of the largest weight.
-        scratch = max(p.nbytes for p in task.model.parameters())
-        one_row, activations = (
-            int(HEADROOM * training.activation_bytes(rows)) + scratch for rows in (task.heaviest(keys)[:1], keys)
-        )
+        sizes = _activations(training, batches := [task.heaviest(keys)[:1], keys])
+        one_row, activations = _activations(training, batches, sizes) if config.activation_checkpointing else sizes
         memory = Estimate(
             weights, gradients, state_bytes(task.model, name), activations, held, available, training.steps
         )
         if memory.fits:
-            memory = replace(memory, seconds=_seconds(training, tokens))
-        return _advise(memory, min(one_row, activations), len(keys), adaptable)
+            return replace(memory, seconds=_seconds(training, tokens))
+        recomputed = one_row if training.recomputing else _activations(training, batches[:1], sizes)[0]
+        return _advise(memory, min(one_row, activations), len(keys), adaptable, recomputed)
