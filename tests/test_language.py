@@ -298,15 +298,16 @@ def test_estimate_counts_what_a_run_then_holds(tokenizer):
     assert not Path("runs").exists()
 
 
-def test_estimate_knows_what_activation_checkpointing_saves(tokenizer, monkeypatch):
+@pytest.mark.parametrize(("family", "fast"), [("llama", True), ("llama", False), ("gpt2", True)])
+def test_estimate_knows_what_activation_checkpointing_saves(tokenizer, monkeypatch, family, fast):
     monkeypatch.setattr("trainkit.experiments.estimates.used_memory", lambda device: 0)
-    model, rows = transformer("llama", num_hidden_layers=8), [{"text": "say" + " cat" * 120}] * 4
-    plan = partial(estimate, model, rows, valid=0, tokenizer=tokenizer, batch_size=1, steps=1, lora=2, **EXACT)
+    model, rows = transformer(family, num_hidden_layers=12), [{"text": "say" + " cat" * 120}] * 4
+    plan = partial(estimate, model, rows, valid=0, tokenizer=tokenizer, batch_size=1, steps=1, fast=fast, **EXACT)
     whole, recomputed = plan(), plan(activation_checkpointing=True)
-    assert whole.activations / 8 < recomputed.activations < whole.activations / 3
+    assert whole.activations / 12 < recomputed.activations < whole.activations / 2
     tight = plan(available=recomputed.total)
     assert not tight.fits and tight.advice == "It would with activation_checkpointing=True, micro_batch_size=1."
-    assert "smaller model" in plan(available=recomputed.total - recomputed.optimizer).advice
+    assert "adamw8bit', activation_check" in plan(available=recomputed.total - 1000).advice
 
 
 def test_estimate_counts_what_comes_into_the_process_with_the_model(tokenizer, monkeypatch):

@@ -157,7 +157,7 @@ def estimate(
         own = model.model if isinstance(model, Task) else model
         if isinstance(own, nn.Module) and next(own.parameters()).device == torch.device(device.name):
             held -= sum(p.nbytes for p in own.parameters())
-        held = max(held, loaded - weights)  # with a model come its tokenizer and more libraries
+        held = max(held, loaded - weights, 0)  # with a model come its tokenizer and more libraries
         keys, tokens = _sizes(training)
         gradients = sum(p.nbytes for p in training.parameters)
         sizes = _activations(training, batches := [task.heaviest(keys)[:1], keys])

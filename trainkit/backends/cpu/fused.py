@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 from .attention import KernelLayout, attention, three
@@ -115,12 +116,19 @@ def _skipped(module: nn.Module) -> list[nn.Module]:
     return [part for child in children for part in (child, *_skipped(child))]
 
 
-def _forward(twin: Callable, plain: Callable, skipped: list[nn.Module], *inputs: Any, **options: Any) -> Any:
+def _forward(layer: Any, twin: Callable, plain: Callable, skipped: list, *inputs: Any, **options: Any) -> Any:
     given: tuple = (*inputs, options.get("attention_mask"))
     layout = next((each.rows for each in given if hasattr(each, "rows")), None)
     fp16 = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") not in DTYPES
     if not (isinstance(layout, KernelLayout) and inputs) or fp16 or any(map(is_hooked, skipped)):
         return plain(*inputs, **options)
+    # Newer transformers checkpoint a layer in the `forward` that the twin replaces, and older ones in its `__call__`.
+    if (
+        getattr(layer, "gradient_checkpointing", False)
+        and layer.training
+        and type(layer).__call__ is nn.Module.__call__
+    ):
+        twin = partial(checkpoint, twin, use_reentrant=False)
     return twin(inputs[0].squeeze(0).contiguous(), layout, options.get("position_embeddings"))[None]
 
 
@@ -144,6 +152,6 @@ def fused_layers(model: Any) -> Iterator[None]:
                 with suppress(Exception):  # a layer that is not what its name says stays as it is
                     _check(layer, twin := partial(_TWINS[type(layer).__name__], layer), model, dtype)
                     undo.enter_context(
-                        swapped(layer, "forward", partial(_forward, twin, layer.forward, _skipped(layer)))
+                        swapped(layer, "forward", partial(_forward, layer, twin, layer.forward, _skipped(layer)))
                     )
         yield
