@@ -17,7 +17,17 @@ import transformers
 from sklearn.metrics import accuracy_score, f1_score
 from tiny import EXACT, ONE_SGD_STEP, animals, notes, same, saved, stop_at, transformer, untimed
 
-from trainkit import Callback, LoopedTransformer, classify, open_run, pretrain, rowwise, self_train, train_looped
+from trainkit import (
+    Callback,
+    LoopedTransformer,
+    classify,
+    estimate,
+    open_run,
+    pretrain,
+    rowwise,
+    self_train,
+    train_looped,
+)
 
 
 @pytest.mark.parametrize(("family", "fast"), [("bert", True), ("distilbert", True), ("roberta", True), ("gpt2", True)])
@@ -246,3 +256,13 @@ def test_the_loops_drawn_and_the_curriculum_survive_a_resume():
     assert untimed(run) == untimed(whole) and run.evals == whole.evals and len(set(drawn)) > 1
     assert run.task.train.stage == 4 and run.accuracy_by_depth(hops=[2, 5], loops=[1, 3, 9]).shape == (2, 3)
     assert len(run.predict([[0, 20, 21], [3, 22]])) == 2
+
+
+@pytest.mark.parametrize("family", ["bert", "modernbert"])
+def test_activation_checkpointing_saves_memory_in_a_packed_encoder(tokenizer, family):
+    model = transformer(family, labels=2, num_hidden_layers=8, pad_token_id=1)
+    whole, recomputed = (
+        estimate(model, animals(), tokenizer=tokenizer, steps=1, activation_checkpointing=on, **EXACT).activations
+        for on in (False, True)
+    )
+    assert recomputed < whole / 2

@@ -48,6 +48,7 @@ class Finetune(Assistant):
         ],
         "columns": {"text": ["Text or prompt", "Answer"]},
         "between": " ",
+        "rare": ["metric_rows", "show_answers", "label_smoothing", "share_prefixes", "join_targets", "mask_share"],
         "choices": {"train_on": ["answers", "all"], "metrics": ["exact_match", "rouge", "chrf", "bleu"]},
         "exports": EXPORTS,
     }

@@ -26,7 +26,8 @@ UNREADABLE = RunError, OSError, LookupError, TypeError, ValueError, AttributeErr
 
 
 def _data_name(rows: dict[str, Any]) -> str | None:
-    return rows.get("name") or (f"{rows['rows']:,} rows" if rows.get("rows") else rows.get("class"))
+    name = rows.get("name") != "the data" and rows.get("name")  # rows in memory have no name of their own
+    return name or (f"{rows['rows']:,} rows" if rows.get("rows") else rows.get("class"))
 
 
 def summary(run: Run) -> dict[str, Any]:

@@ -125,7 +125,8 @@ class Chart:
             for place, name in enumerate(metrics):
                 self.lines[f"eval {name}"] = axes.plot([], [], **_dotted(place))[0]
             if len(metrics) > 1:
-                legend(axes, list(axes.lines), metrics, loc="center right")
+                falls = metrics[0].endswith(("loss", "perplexity", "mse"))
+                legend(axes, list(axes.lines), metrics, loc="upper right" if falls else "lower right")
         self._panels, span = {}, 12 // min(len(small), 4)
         for index, title in enumerate(small):
             cell = grid[2 + index // 4 * 2, index % 4 * span : (index % 4 + 1) * span]

@@ -113,7 +113,8 @@ class TaskPicker(View):
         for name, parts in self._fields.items():
             parts[0].value = self._texts.get(name, "")
             hinted = (*_SOURCES, *self._texts, *self.objects, *kind.task.form.get("columns", ()))
-            usual = name in hinted or kind.choices(name) or kind.fields[name].default is not None
+            common = name not in kind.task.form.get("rare", ())
+            usual = name in hinted or common and (kind.choices(name) or kind.fields[name].default is not None)
             (main if usual and name not in READING else rest).extend([*parts, *[self.upload] * (name == "data")])
             for part in parts:
                 part.observe(self._changed, "value")
