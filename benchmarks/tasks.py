@@ -145,7 +145,7 @@ class Entities(Job):
 
 class Emotions(Job):
     name, kind, call = MINILM, "AutoModelForSequenceClassification", "classify"
-    size, batch_size, lr, speed_steps = 16000, 16, 1e-4, 30
+    size, batch_size, lr, speed_steps = 8000, 16, 1e-4, 30
 
     def __init__(self, data: Path) -> None:
         super().__init__()
