@@ -310,6 +310,18 @@ def test_estimate_knows_what_activation_checkpointing_saves(tokenizer, monkeypat
     assert "adamw8bit', activation_check" in plan(available=recomputed.total - 1000).advice
 
 
+@pytest.mark.parametrize("own", [False, True])
+def test_a_loaded_model_under_lora_has_its_dropout_and_checkpointing(tokenizer, own):
+    base = saved(transformer(dropout=0.5, num_hidden_layers=8), tokenizer)
+    given = EXACT | {"valid": 0, "tokenizer": tokenizer, "steps": 1, "shuffle": False, "lora": None if own else 2}
+    if own:
+        settings = peft.LoraConfig(r=2, target_modules=["c_attn"], fan_in_fan_out=True)
+        base = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(base), settings)
+    whole, recomputed = (estimate(base, pairs(), activation_checkpointing=on, **given) for on in (False, True))
+    assert recomputed.activations < whole.activations / 2
+    assert len({finetune(base, pairs(), lr=0.0, seed=seed, **given).latest["loss"] for seed in (0, 1)}) == 2
+
+
 def test_estimate_counts_what_comes_into_the_process_with_the_model(tokenizer, monkeypatch):
     sizes = iter([10**8, 3 * 10**8])  # before and after loading
     monkeypatch.setattr("trainkit.experiments.estimates.used_memory", lambda device: next(sizes))

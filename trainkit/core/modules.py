@@ -34,7 +34,7 @@ def swapped(owner: Any, name: str, value: Any) -> Iterator[None]:
 def mode(model: nn.Module, training: bool) -> Iterator[None]:
     """Switch dropout on or off. A model that is already training keeps the parts that its owner froze with `eval()`."""
     before = [(module, module.training) for module in model.modules()]
-    if not (training and model.training):
+    if not (training and model.training and unwrapped(model).training):  # peft leaves a loaded model in eval mode
         model.train(training)
     try:
         yield
