@@ -196,6 +196,7 @@ def check_the_form(lab, cell):
     lab.upload(big)
     expect(data).to_have_value(re.compile("big.csv$"))
     assert big.stat().st_size > 13e6 and (lab.folder / data.input_value()).read_bytes() == big.read_bytes()
+    expect(page.get_by_text("1,320 rows")).to_be_visible()  # the columns on offer come with it, and redraw their fields
     lab.fill("Label column", "stars")
     for _ in range(2):
         lab.fill("Data", "")

@@ -75,7 +75,7 @@ def test_loss_and_gradient_are_those_of_plain_transformers(tokenizer, family, ex
     assert (
         run.task.fast is fast
         and model.config._attn_implementation == attention
-        and not model.is_activation_checkpointing
+        and not any(getattr(part, "gradient_checkpointing", False) for part in model.modules())
     )
     assert (
         run.history[0]["loss"] == pytest.approx(loss.item(), 1e-5)

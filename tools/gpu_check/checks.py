@@ -81,7 +81,9 @@ def encoder() -> str:
 
 
 def t5() -> str:
-    return saved("t5", "AutoModelForSeq2SeqLM", d_ff=128, d_kv=16, num_decoder_layers=2, decoder_start_token_id=0)
+    """Without ReLU, where a difference in the last digit can switch a unit's whole gradient on or off."""
+    shape = {"d_ff": 128, "d_kv": 16, "num_decoder_layers": 2, "feed_forward_proj": "gated-gelu"}
+    return saved("t5", "AutoModelForSeq2SeqLM", decoder_start_token_id=0, **shape)
 
 
 def length(completions: list[str], **_: Any) -> list[float]:
