@@ -474,9 +474,27 @@ def test_named_validation_sets_are_scored_apart(words, name):
 
 @pytest.mark.long
 @pytest.mark.parametrize("name", JOBS)
-def test_two_processes_in_the_background_train_as_one_does(words, name):
+@pytest.mark.parametrize("shard", [False, True])
+def test_two_processes_in_the_background_train_as_one_does(words, name, shard):
     train = job(name, words, dropout=0.0)
-    one, two = train(), train(processes=2, background=True).wait()
+    one, two = train(), train(processes=2, shard=shard, background=True).wait()
     assert two.status == "finished"
     for ours, theirs in zip(two.evals, one.evals, strict=True):
         assert ours == pytest.approx(theirs, 1e-3)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", JOBS)
+@pytest.mark.parametrize("lora", [None, 4])
+def test_activation_checkpointing_keeps_less_and_changes_nothing(words, name, lora):
+    kept = []
+
+    def count(training, record):
+        kept.append(training.activation_bytes([0, 1]))
+
+    train = job(name, words)
+    whole, recomputed = (
+        train(steps=1, lora=lora, callbacks=[count], activation_checkpointing=on) for on in (False, True)
+    )
+    assert kept[1] < 0.8 * kept[0]
+    same(recomputed.weights(1), whole.weights(1), 1e-6)
