@@ -50,7 +50,7 @@ def test_chats_of_mixed_shape_train_with_activation_checkpointing(tokenizer):
 def test_the_widgets_are_built(tokenizer):
     import ipywidgets
 
-    run = trainkit.finetune(saved(transformer("llama"), tokenizer), pairs(), 0, steps=2, **EXACT)
-    views = [trainkit.Dashboard(), trainkit.LivePlot(run), trainkit.HardwarePicker(), trainkit.OptimizerPicker()]
+    run = trainkit.finetune(base := saved(transformer("llama"), tokenizer), pairs(), 0, steps=2, **EXACT)
+    views = [trainkit.Dashboard(base), trainkit.LivePlot(run), trainkit.HardwarePicker(), trainkit.OptimizerPicker()]
     assert all(isinstance(view, ipywidgets.Widget) and view.children for view in views)
     ipywidgets.Widget.close_all() if hasattr(ipywidgets.Widget, "close_all") else [view.close() for view in views]

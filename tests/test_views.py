@@ -246,3 +246,34 @@ def test_the_advice_on_a_used_folder_works():
     with LivePlot(out="mine", resume=True) as plot:
         plot.log(1, extra=2)
     assert plot.run.latest["extra"] == 2
+
+
+def test_a_program_that_ends_while_views_are_at_work_exits_cleanly():
+    script = """
+import atexit, threading, time, torch
+atexit.register(lambda: print("left:", *(t.name for t in threading.enumerate() if "trainkit" in t.name)))
+from trainkit.views.polling import View
+from trainkit.views.slot import Slot
+
+begun = threading.Barrier(3)
+
+def multiply(said):
+    begun.wait()
+    end = time.monotonic() + 1
+    while time.monotonic() < end:
+        torch.ones(99, 99) @ torch.ones(99, 99)
+    print(said + "\\n", end="")
+
+def endless():
+    multiply("worked")
+    while True:
+        yield "more"
+
+class Busy(View):
+    def poll(self):
+        return multiply("polled") or 3600
+
+Slot().fill(endless), Busy().watch(), begun.wait()
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.returncode, sorted(done.stdout.splitlines())) == (0, ["left:", "polled", "worked"]), done.stderr

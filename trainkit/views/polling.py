@@ -20,7 +20,7 @@ from IPython.display import display
 from .controls import classed
 from .markup import STYLE, alert, image, page, soft
 from .progress import in_notebook
-from .slot import Slot
+from .slot import Slot, ViewThread
 
 # %% ../../nbs/views/10_polling.ipynb #7885f791
 class Cells:
@@ -111,7 +111,11 @@ class View(ui.VBox):
             self._wake.set()
             if not (self._polling or self._gone or self._closed):
                 self._polling = True
-                threading.Thread(target=self._loop, name="trainkit-poll", daemon=True).start()
+                ViewThread(self._loop, "trainkit-poll", stop=self._leave).start()
+
+    def _leave(self) -> None:
+        self._gone = True
+        self._wake.set()
 
     def _loop(self) -> None:
         while True:
