@@ -13,6 +13,7 @@ from torch import nn
 
 from trainkit import RunError, Task, classify, finetune, fit, open_run, train
 from trainkit.registry import GUESSES
+from trainkit.runs.folder import Folder
 from trainkit.runs.verdict import kept_verdict
 from trainkit.views.live import LivePlot
 
@@ -80,6 +81,15 @@ def test_a_run_that_is_too_short_is_still_improving_until_it_is_resumed():
     before = run.verdict()
     assert kinds(before) == ["undertrained"]
     assert advised(run, "undertrained").verdict().scores["high"] < before.scores["low"]
+
+
+def test_a_late_gain_in_a_metric_is_judged_by_the_rows_that_showed_it(monkeypatch):
+    monkeypatch.setattr(Folder, "starts_fitted", True)  # so that the metric counts, and not the loss
+    settings = {"lr": 0.001, "steps": 30, "eval_every": 10, "schedule": "constant", "metric": "accuracy"}
+    many, few = fitted(held=2000, **settings), fitted(held=30, **settings)
+    assert few.evals[-1]["accuracy"] > few.evals[-2]["accuracy"] + 0.05
+    assert "undertrained" in kinds(many.verdict())
+    assert "undertrained" not in kinds(few.verdict(test=points(2000, 2)))
 
 
 def test_overfitting_is_found_unless_the_run_stopped_in_time():

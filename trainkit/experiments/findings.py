@@ -15,17 +15,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core.batches import Batches, as_sets
+from ..core.batches import as_sets
 from ..core.randomness import seeded
 from ..core.task import Task
 from .health import Course, loss_name, starts_fitted, trouble_of
 from ..runs.execution import alone
 from ..runs.folder import LIVE, RunError
 from ..runs.job import Job
-from ..runs.origins import also_in, origins_of
+from ..runs.origins import origins_of
 from ..runs.results import rounded, shown
 from ..runs.run import Run
-from ..runs.scores import gain_of, keep_results, results_of, score_of
+from ..runs.scores import gain_of, keep_results, results_of, score_of, trained_on
 from ..runs.verdict import Review, Verdict, keep_verdict, kept_verdict
 
 # %% ../../nbs/experiments/09_findings.ipynb #f7a0a1e6
@@ -193,14 +193,14 @@ def _leaks(review: Review, task: Task) -> None:
         "validation": "Remove them from the training data, or pass `valid=0.1`, which keeps copies on one side.",
         "test": "Pass other rows as `test=`.",
     }
-    trained = {"validation": [task.train], "test": [task.train]}
-    if review.run.records.final.exists():
-        trained["test"] += task.sets.values()
-    for use, sets in {"validation": task.sets, "test": {} if review.test is None else review.rows}.items():
+    scored = {"validation": task.sets, "test": {} if review.test is None else review.rows}
+    for use, sets in scored.items():
+        if not sets:
+            continue
         found: dict[tuple, bool] = {}  # by the user's rows, as a long one may have become several
-        for name, rows in sets.items():
-            marks = np.any([also_in(rows, Batches(part, 1), len(part)) for part in trained[use]], axis=0)
-            for source, leaks in zip(origins_of(rows).sources, marks):
+        final = use == "test" and review.run.records.final.exists()  # the validation scores are from before that pass
+        for name, marks in trained_on(review.run, sets, final).items():
+            for source, leaks in zip(origins_of(sets[name]).sources, marks):
                 found[name, source] = found.get((name, source), False) or bool(leaks)
         count = sum(found.values())
         said = f"{count:,} of the {len(found):,} {use} rows are also in the training data"

@@ -109,18 +109,21 @@ def _overfit(course: Course, evals: Records, metric: str, best: Mapping[str, Any
     if len(known) < 3 or best["step"] >= known[-2]["step"]:
         return None
     lowest = min(known, key=lambda record: record[name])
-    rise = min(record[name] for record in known[-2:]) - lowest[name]
-    if rise <= max(0.02 * abs(lowest[name]), 0.05 * (known[0][name] - lowest[name])):
-        return None
-    if (
-        known[-1][name] - lowest[name]
-        < (max(record[name] for record in known[known.index(lowest) :]) - lowest[name]) / 2
-    ):
+    floor = lowest[name]
+    peak = max(record[name] for record in known[known.index(lowest) :])
+    if known[-1][name] - floor < (peak - floor) / 2:
         return None  # it is on its way down again
     turn = int(np.searchsorted(course.steps, lowest["step"]))
     since = course.losses[turn:]
-    then = course.losses[max(turn - STRETCH, 0) : turn + 1]
-    if not len(since) or not since[len(since) // 2 :].mean() < min(0.97 * then.mean(), lowest[name]):
+    if not len(since):
+        return None
+    training = since[len(since) // 2 :].mean()
+    if not training < min(0.97 * course.losses[max(turn - STRETCH, 0) : turn + 1].mean(), floor):
+        return None
+    rise = min(record[name] for record in known[-2:]) - floor
+    by_heart = 0 <= training < floor / 20
+    harm = floor + rise - training if by_heart else rise
+    if rise <= 0.02 * abs(floor) or harm <= 0.05 * (known[0][name] - floor):
         return None
     step = int(lowest["step"])
     return Trouble(
@@ -213,7 +216,7 @@ def diagnose(
 
 def starts_fitted(run: Any) -> bool:
     """Whether a run's head was fitted before step 0, as it also is in a later round of self-training."""
-    return "fitted" in run.records.info.get("once", ()) or len(run.rounds) > 1
+    return run.records.starts_fitted or len(run.rounds) > 1
 
 
 def trouble_of(run: Any, course: Course, evals: Records, ended: bool) -> Trouble | None:

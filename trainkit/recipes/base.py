@@ -248,7 +248,7 @@ class Recipe(Task):
             mark_scored(task.sets[name], each, task.encode)
         task.facts["group"] = task.arguments.group
         task.facts["data"] = {"train": describe_data(rows), "valid": describe_data(sets.get("", sets))}
-        task.facts["copies"] = count_copies(rows, sets.values())
+        task.facts["copies"] = count_copies(rows)
         task.texts = next(iter(sets.values()), None) if task.keeps_texts else None
         task.notes.append(task.report(rows, sets, counts))
         return task, rows, sets

@@ -342,6 +342,11 @@ class Folder:
         """Where the weights go that have also trained on the held-out rows, if the run makes a final pass."""
         return self.path / "final.safetensors"
 
+    @property
+    def starts_fitted(self) -> bool:
+        """Whether the model's head was fitted before the first update, so that step 0 is a usable model."""
+        return "fitted" in self.info.get("once", ())
+
     @patient
     def kept(self) -> dict[int, Path]:
         """The file of each step that has weights, oldest first."""

@@ -301,8 +301,7 @@ class Run:
         """The run's task, with the best weights so far. It is loaded on first use."""
         trained = self._trained
         loaded = trained.refresh(self.records)
-        fitted = getattr(trained.task, "frozen", None) is not None  # then step 0 is a usable model
-        if loaded and trained.chosen is None and trained.step == 0 and self.latest and not fitted:
+        if loaded and trained.chosen is None and trained.step == 0 and self.latest and not self.records.starts_fitted:
             warnings.warn(
                 f"The model of {self!r} has the untrained weights of step 0: no later checkpoint has a better "
                 f"evaluation. run.at(step) gives any of {self.kept}.",

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['CHOSEN', 'metric_of', 'results_of', 'tuned_on_validation', 'score_of', 'best_in_words', 'validation_rows', 'gain_of',
-           'keep_results', 'against', 'standings']
+           'keep_results', 'trained_on', 'against', 'standings']
 
 # %% ../../nbs/runs/30_scores.ipynb #8d2f90a0
 import math
@@ -139,12 +139,12 @@ def keep_results(run: "Run") -> None:
                 write_results(run.records, task, {view.step or 0: results})
 
 # %% ../../nbs/runs/30_scores.ipynb #ab0da61e
-def _trained(run: "Run", sets: Any) -> dict[str, np.ndarray]:
-    """For each row of each set, whether the run has trained on it or on a copy."""
+def trained_on(run: "Run", sets: Any, final: bool) -> dict[str, np.ndarray]:
+    """For each row of each set, whether the run has trained on it or on a copy, with or without its `final` pass."""
     task, config = run.task, run.config
     if task.train is None:
         raise RunError(f"{run!r} was opened without its training data: pass that to open_run, or trained='keep'.")
-    parts = [task.train, *(task.sets.values() if run._trained.is_final(run.records) else ())]
+    parts = [task.train, *(task.sets.values() if final else ())]
     order = partial(Batches, size=config.batch_size or 1, seed=config.seed, shuffle=config.shuffle)
     return {
         name: np.any([also_in(rows, order(part), run.latest.get("step", 0)) for part in parts], axis=0)
@@ -167,7 +167,7 @@ def _left_out(runs: Sequence["Run"], sets: Sequence[Any], most: float | None) ->
     sources = [{name: origins_of(rows).sources for name, rows in as_sets(own).items()} for own in sets]
     seen: dict[str, set] = {name: set() for own in sources for name in own}
     for run, own, numbers in zip(runs, sets, sources):
-        for name, marks in _trained(run, own).items():
+        for name, marks in trained_on(run, own, run._trained.is_final(run.records)).items():
             seen[name].update(numbers[name][marks].tolist())
     count, total = sum(map(len, seen.values())), sum(len(np.unique(each)) for each in sources[0].values())
     if not count:

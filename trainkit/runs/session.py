@@ -360,7 +360,7 @@ class Session:
             self.ranks.first(lambda: patient(save_checkpoint)(folder.checkpoint(0), folder.check, **parts))
         load_weights(self.training.model, parts["model"], self.task.only_trainable)
         said = f"The model has the weights of step {parts['step']}, which had the best {self.metric}."
-        untrained = parts["step"] == 0 and not getattr(self.task, "frozen", None)  # or it has a fitted head
+        untrained = parts["step"] == 0 and not self.ranks.first(lambda: folder.starts_fitted)
         if untrained:
             said += f" It is the untrained model: training did not help. run.at({step}) has the last weights."
         self.say(said)
