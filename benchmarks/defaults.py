@@ -1,6 +1,7 @@
-"""The regret of the defaults: python benchmarks/defaults.py DATA [--jobs ...] [--only grid|defaults] [--out FOLDER].
+"""The regret of the defaults: python benchmarks/defaults.py DATA [--jobs ...] [--seeds ...] [--only grid|defaults].
 
-A job's regret is the test score of the best point of a small grid over rate and length, less that of the defaults.
+A job's regret is the test score of the best point of a small grid over rate and length, less that of the defaults,
+which is the mean over their seeds.
 DATA is the folder described in benchmarks/README.md. Each result goes into defaults.json as soon as it is known, and
 is not computed again: after a change of the rules, pass --again to repeat the runs with the defaults.
 
@@ -97,13 +98,13 @@ def few_intents(data: Path) -> Job:
 def intents(data: Path) -> Job:
     """100 rows for each of them."""
     train, test = requests(data, "train", CONFUSED, 100), requests(data, "test", CONFUSED, 40)
-    return Job(classify, MINILM, train, test, "accuracy", (5e-5, 2e-4), (2, 5))
+    return Job(classify, MINILM, train, test, "accuracy", (5e-5, 2e-4), (2, 5), aside=True)
 
 
 def banking77(data: Path) -> Job:
     """All 10,003 rows."""
     train, test = data / "banking77/train.csv", data / "banking77/test.csv"
-    return Job(classify, MINILM, train, test, "accuracy", (1e-4, 3e-4), (2, 5))
+    return Job(classify, MINILM, train, test, "accuracy", (1e-4, 3e-4), (1, 3), aside=True)
 
 
 def ticket_rows(data: Path, part: str, each: int) -> list[dict[str, str]]:
@@ -127,7 +128,7 @@ def tickets(data: Path) -> Job:
 def tickets_full(data: Path) -> Job:
     """102 of them, with all the weights of a model that knows no chats."""
     train, test = ticket_rows(data, "train", 17), ticket_rows(data, "test", 20)
-    return Job(finetune, "distilbert/distilgpt2", train, test, "exact_match", (1e-4, 3e-4), (3, 6), aside=True)
+    return Job(finetune, "distilbert/distilgpt2", train, test, "exact_match", (1e-4, 3e-4), (3, 6))
 
 
 # GoEmotions
@@ -179,7 +180,7 @@ def summaries(data: Path) -> Job:
     """100 abstracts, cut to 96 tokens, to one sentence."""
     train, test = (read_data(data / f"scitldr/{part}.jsonl").select(range(100)) for part in ("train", "dev"))
     arguments = {"text": ("source", "target"), "prefix": "summarize: ", "max_length": 96}
-    return Job(finetune, "google-t5/t5-small", train, test, "rougeL", (1e-4, 5e-4), (2, 5), arguments)
+    return Job(finetune, "google-t5/t5-small", train, test, "rougeL", (1e-4, 5e-4), (2, 5), arguments, aside=True)
 
 
 def politeness(data: Path) -> Job:
@@ -234,8 +235,9 @@ def table() -> pd.DataFrame:
     """A row for each job that has its defaults and some of its grid. Scores are in points."""
     rows = {}
     for name, results in stored().items():
-        ours = results.pop("defaults", None)
-        if ours and results:
+        runs = [results.pop(point) for point in list(results) if point.startswith("defaults")]
+        if runs and results:
+            ours = pd.DataFrame(runs).mean()
             point = max(results, key=lambda point: (results[point]["score"], -results[point]["updates"]))
             best = results[point]
             rows[name] = {
@@ -243,6 +245,7 @@ def table() -> pd.DataFrame:
                 "best point": point,
                 "its score": 100 * best["score"],
                 "defaults": 100 * ours["score"],
+                "by seed": ", ".join(f"{100 * run['score']:.1f}" for run in runs),
                 "regret": 100 * (best["score"] - ours["score"]),
                 "times its updates": ours["updates"] / best["updates"],
             }
@@ -254,6 +257,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("--jobs", nargs="*", choices=JOBS, help="by default, all but those that are kept aside")
+    parser.add_argument("--seeds", nargs="*", type=int, default=[0, 1, 2], help="of the runs with the defaults")
     parser.add_argument("--only", choices=["grid", "defaults"])
     parser.add_argument("--again", action="store_true", help="repeat the runs with the defaults")
     parser.add_argument("--out", type=Path, help="a folder in which to keep the runs with the defaults")
@@ -266,8 +270,10 @@ def main() -> None:
             for point, settings in points(job).items():
                 if given.only != "defaults" and point not in stored().get(name, {}):
                     measure(name, job, point, settings, Path(scratch, "run"))
-            if given.only != "grid" and (given.again or "defaults" not in stored().get(name, {})):
-                measure(name, job, "defaults", {}, (given.out or Path(scratch)) / name / "defaults")
+            for seed in given.seeds:
+                point = f"defaults, seed {seed}"
+                if given.only != "grid" and (given.again or point not in stored().get(name, {})):
+                    measure(name, job, point, {"seed": seed}, (given.out or Path(scratch)) / name / str(seed))
     print(table().to_string())
 
 

@@ -3,7 +3,7 @@
 A healthy run is a job of defaults.py with the defaults. It ends with a verdict on the few rows that it held out, and
 gets another on its test rows. A fault is planted in a small job, and has to give a finding of its kind. Each result
 goes into verdict.json as soon as it is known, and is not computed again unless --again is given. --runs names a
-folder of runs with seed 0 that `defaults.py --out` has kept.
+folder of runs that `defaults.py --out` has kept.
 """
 
 import argparse
@@ -91,7 +91,7 @@ def main() -> None:
         for name in given.jobs:
             if given.again or f"{name}, seed {seed}" not in stored()["healthy"]:
                 job, started = JOBS[name](given.data), time.process_time()
-                kept = given.runs and not seed and given.runs / name / "defaults"
+                kept = given.runs and given.runs / name / str(seed)
                 with tempfile.TemporaryDirectory() as out:
                     run = open_run(kept) if kept and kept.exists() else job.run(seed=seed, out=out)
                     found = {

@@ -53,6 +53,7 @@ class Finetune(Answering):
     applies_to = "this model, which is a causal language model"
     usual = {"batch_size": 8, "max_length": 1024}
     rates = (1e-4, 1e-3)
+    least_updates = 24  # the form of an answer is learned in a few, and what to say in it only then
 
     def sample(self) -> Any:
         return samples.instructions()

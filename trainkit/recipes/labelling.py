@@ -33,7 +33,7 @@ from ..data.tokens import TokenRows
 from ..models.calibration import Calibration
 from ..models.encoder import EncoderPasses
 from ..models.features import HeadLayers, features
-from ..models.head_start import Frozen, chosen_rows, fitted_head, head_layers, start_from
+from ..models.head_start import Frozen, chosen_rows, fitted_head, head_layers, rarest_tags, start_from
 from ..models.heads import known_labels
 from .base import Recipe, RecipeArguments
 from .losses import LossArguments, class_weights, targets_in_rows
@@ -84,7 +84,7 @@ class Labelling(Recipe):
 
     models: ClassVar[Sequence[str]] = ("sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilbert-base-uncased")
     usual = {"epochs": 3, "batch_size": 16, "schedule": "linear", "warmup": 0.1, "max_length": 512, "metric": "f1"}
-    rates = (7e-5, 5e-4)
+    rates = (1e-4, 5e-4)
     least_updates = 36
     most_held_out = 1000
     keeps_texts = True
@@ -202,8 +202,11 @@ class Labelling(Recipe):
     def _fit_head(self, training: Training, layers: HeadLayers) -> dict[str, Any]:
         targets = self.train.values.get("labels")
         classes = targets if self.labels and targets is not None and targets.ndim == 1 else None
+        every_token = self.pretrained.head.every_token
+        if every_token:
+            classes = rarest_tags(self.train.tokens["labels"], self.train.lengths)
         trained = (training.steps or 0) * training.batch_size
-        rows = chosen_rows(self.train.lengths, classes, trained, self.pretrained.head.every_token)
+        rows = chosen_rows(self.train.lengths, classes, trained, every_token)
         training.say(f"Fitting the head to the frozen encoder's features of {len(rows):,} rows, for step 0.")
         return fitted_head(training, layers, rows, self._class_weights(), insist=bool(self.arguments.fit_head))
 
