@@ -98,7 +98,7 @@ def few_intents(data: Path) -> Job:
 def intents(data: Path) -> Job:
     """100 rows for each of them."""
     train, test = requests(data, "train", CONFUSED, 100), requests(data, "test", CONFUSED, 40)
-    return Job(classify, MINILM, train, test, "accuracy", (5e-5, 2e-4), (2, 5), aside=True)
+    return Job(classify, MINILM, train, test, "accuracy", (5e-5, 2e-4), (2, 5))
 
 
 def banking77(data: Path) -> Job:
@@ -223,6 +223,8 @@ def measure(name: str, job: Job, point: str, settings: dict[str, Any], out: Path
     shutil.rmtree(out, ignore_errors=True)
     started = time.process_time()
     run = job.run(out=out, **settings)
+    if run.status != "finished":
+        raise SystemExit(f"{name}, {point}: {run.status}, so nothing is stored.")
     updates = len(run.history) + sum(event["updates"] for event in run.events if event["kind"] == "final pass")
     result = {"score": round(job.score(run), 4), "updates": updates, "lr": run.config.lr}
     results = stored()

@@ -75,7 +75,7 @@ class Scripted(Task):
 
 
 def test_a_run_stops_by_itself_only_when_neither_the_metric_nor_the_loss_gains():
-    scores = [(0.9, 0.1), *((0.0, loss) for loss in (5, 4, 3, 2, 1)), *[(0.0, 1)] * 5]
+    scores = [(0.9, 0.1), (0.0, 5), (0.0, 4), *[(0.0, 3)] * 8]
     run = train(Scripted(scores), **QUIET)
     assert len(run.evals) == 9 and "stopped early" in run.reason
     assert len(train(Scripted(scores), patience=3, eval_every=4, **QUIET).evals) == 4

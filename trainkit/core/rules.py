@@ -88,7 +88,7 @@ def epochs_for(batches: int, least_updates: int, usual: float) -> float:
     return max(usual, round(least_updates / math.sqrt(batches)))
 
 # %% ../../nbs/core/21_rules.ipynb #cea5b3f0
-PATIENCE = 3
+PATIENCE = 5
 
 
 def choose_length(config: Config, task: Task, usual: Mapping[str, Any]) -> Choice:

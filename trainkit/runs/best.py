@@ -47,13 +47,16 @@ def ranked(evals: list[dict[str, Any]], metric: str, direction: str) -> list[dic
 
 # %% ../../nbs/runs/03_best.ipynb #a6870cb1
 def latest_unless_worse(evals: list[dict[str, Any]], metric: str, direction: str, rows: int) -> list[dict[str, Any]]:
-    """`ranked`, with the latest evaluation first if so many `rows` cannot tell it from the best. 0 stands for many."""
+    """`ranked`, with the latest evaluation first if so many `rows` cannot tell it from the best. 0 turns that off."""
     order = ranked(evals, metric, direction)
-    if not (rows and order and math.isfinite(evals[-1].get(metric, math.nan))) or metric in ("loss", "perplexity"):
+    if not (rows and order and math.isfinite(evals[-1].get(metric, math.nan))) or metric == "perplexity":
         return order
     best, latest = order[0][metric], evals[-1][metric]
-    scale = 1 if direction == "max" else abs(best)  # a score runs from 0 to 1, and an error has its own units
-    if abs(best - latest) > scale / math.sqrt(rows):
+    if metric == "loss":
+        chance = abs(evals[0].get(metric, best) - best) / 100
+    else:  # a score runs from 0 to 1, and an error has its own units
+        chance = (1 if direction == "max" else abs(best)) * (0.5 / math.sqrt(rows) + 2 / rows)
+    if not abs(best - latest) <= chance:
         return order
     return [evals[-1], *(record for record in order if record is not evals[-1])]
 

@@ -360,7 +360,7 @@ class Folder:
             return []
         info = self.info
         metric, direction = info["config"]["metric"] or "loss", info["config"]["direction"] or "min"
-        return latest_unless_worse(evals, metric, direction, info.get("few_held_out", 0))
+        return latest_unless_worse(evals, metric, direction, info.get("held_out_unasked", 0))
 
     def best_first(self) -> list[int]:
         """The steps that have a checkpoint: those that were evaluated from best to worst, then the rest."""

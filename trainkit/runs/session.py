@@ -28,7 +28,7 @@ from ..core.task import Task, helpers
 from .best import direction_of, evals_without_any_gain, evals_without_gain
 from .commands import Commands
 from .drives import patient
-from .final_pass import few_held_out, final_pass
+from .final_pass import FEW, final_pass, held_out_unasked
 from .folder import LIVE, Damaged, Folder, RunError
 from .job import Job
 from .kept_results import RowKeeper
@@ -69,7 +69,7 @@ class Session:
     ) -> None:
         info = commands.ranks.first(lambda: folder.info)
         config, self.reasons = resolve_with_reasons(job.config, task, (kept or {}) | kept_choices(info, job.config))
-        self.few_held_out = few_held_out(task, job.config, info)
+        self.held_out = held_out_unasked(task, job.config, info)
         self.metric = str(config.metric)
         self.direction = config.direction or direction_of(self.metric)
         self.config = replace(config, direction=self.direction)  # `job.config` is what was asked for
@@ -374,13 +374,13 @@ class Session:
             load_weights(task.model, patient(read_checkpoint)(folder.final)["model"], task.only_trainable)
             return True
         step = self.ranks.first(folder.best_first)[0]
-        if not (self.few_held_out and task.traits.all_rows and step and rate) or self.config.shard:
+        if not (0 < self.held_out < FEW and task.traits.all_rows and step and rate) or self.config.shard:
             return True
         rows = task.traits.all_rows()
         if rows is None:
             return True
         self.say(
-            f"One more pass over all the rows, so that the {self.few_held_out} held-out ones are not lost. "
+            f"One more pass over all the rows, so that the {self.held_out} held-out ones are not lost. "
             f"The scores are those of step {step}, before it; run.at({step}) has those weights."
         )
         count = final_pass(self.training, rows, rate, self.job.optimizer, self.commands.poll)
@@ -509,7 +509,7 @@ class Session:
             started=True,
             pending=None,
             steps=self.training.steps,
-            few_held_out=self.few_held_out,
+            held_out_unasked=self.held_out,
             settings=asked.stored,
             config=self.config.stored,
             identity=identity,
