@@ -82,7 +82,7 @@ def trainer(job: Job, race: Race, out: str) -> None:
             control.should_training_stop |= race.is_over(more["model"], state.global_step, state.max_steps)
 
     results = stored()["tickets"]
-    best = points(job)[max(results.keys() - {"defaults"}, key=lambda point: results[point]["score"])]
+    best = points(job)[max(points(job), key=lambda point: results[point]["score"])]
     tokenizer = transformers.AutoTokenizer.from_pretrained(job.model)
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_pretrained(job.model, dtype=torch.float32)

@@ -3,7 +3,8 @@
 MiniLM on Banking77 and on WNUT 17, in fp32 on both sides. trainkit gets the file and its defaults. Trainer gets all the
 training rows in batches grouped by length, with the rate and the epochs of --lr and --epochs, and neither evaluates nor
 saves. Reading, tokenising and loading count. Both are scored on the test file before the first update and after each
-half epoch, with the clock stopped, and end at the target, unless --to-the-end. Run it with nothing else running.
+half or quarter epoch, with the clock stopped, and end at the target, unless --to-the-end. Run it with nothing else
+running.
 """
 
 import argparse
@@ -28,6 +29,7 @@ import trainkit
 class Intents(Job):
     name, kind, call = MINILM, "AutoModelForSequenceClassification", "classify"
     metric, target, lr, epochs = "accuracy", 0.92, 3e-4, 3
+    checks = 2  # in an epoch
 
     def __init__(self, data: Path) -> None:
         super().__init__()
@@ -48,6 +50,7 @@ class Intents(Job):
 class SmallEntities(Entities):
     name = MINILM
     metric, target, lr, epochs = "f1", 0.33, 3e-4, 3
+    checks = 4
 
     def __init__(self, data: Path) -> None:
         super().__init__(data)
@@ -96,7 +99,7 @@ def ours(kind: Any, given: argparse.Namespace, out: str) -> float:
     class Checks(trainkit.Callback):
         def before_update(self, training: Any) -> None:
             epoch = training.step / training.steps_per_epoch
-            due = training.step % math.ceil(training.steps_per_epoch / 2) == 0
+            due = training.step % math.ceil(training.steps_per_epoch / job.checks) == 0
             if due and watch.check(epoch, lambda: training.evaluate(training.task.rows(job.file))[job.metric]):
                 training.stop()
 
@@ -116,11 +119,11 @@ def trainer(kind: Any, given: argparse.Namespace, out: str) -> float:
     watch = Stopwatch("Trainer", given.target or kind.target, given)
     job = kind(given.data)
     rows = list(map(job.tokenised, job.rows[:: given.thin]))
-    half = math.ceil(len(rows) / job.batch_size / 2)
+    every = math.ceil(len(rows) / job.batch_size / job.checks)
 
     class Checks(transformers.TrainerCallback):
         def on_step_end(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
-            if state.global_step % half == 0 or state.global_step == state.max_steps:
+            if state.global_step % every == 0 or state.global_step == state.max_steps:
                 with torch.no_grad():
                     control.should_training_stop |= watch.check(state.epoch, lambda: job.score(model.eval()))
                 model.train()

@@ -29,7 +29,7 @@ def test_billions_of_weights_get_the_rate_of_trl(kind, theirs):
 
     with torch.device("meta"):
         task = Task(transformers.LlamaForCausalLM(transformers.LlamaConfig()), None)  # 7B
-    task.traits = Traits(pretrained=True, lr_factor=kind.rates[0] / 1e-3)
+    task.traits = Traits(pretrained=True, lr_factor=kind.rates[0] / 1e-3, lr_fall=kind.rate_falls[0])
     assert resolve(Config(device="cpu"), task).lr == getattr(trl, theirs).learning_rate
 
 

@@ -11,7 +11,7 @@ from scipy.stats import binomtest
 from tiny import EXACT, mlp, points, same, saved, stop_at, transformer, untimed
 from torch import nn
 
-from trainkit import RunError, Task, classify, finetune, fit, open_run, train
+from trainkit import Callback, RunError, Task, classify, finetune, fit, open_run, train
 from trainkit.registry import GUESSES
 from trainkit.runs.folder import Folder
 from trainkit.runs.verdict import kept_verdict
@@ -90,6 +90,16 @@ def test_a_late_gain_in_a_metric_is_judged_by_the_rows_that_showed_it(monkeypatc
     assert few.evals[-1]["accuracy"] > few.evals[-2]["accuracy"] + 0.05
     assert "undertrained" in kinds(many.verdict())
     assert "undertrained" not in kinds(few.verdict(test=points(2000, 2)))
+
+
+@pytest.mark.parametrize(("accuracy", "found"), [([0.5, 0.8, 0.8, 0.8], []), ([0.5, 0.6, 0.7, 0.8], ["undertrained"])])
+def test_a_falling_loss_calls_for_more_steps_only_while_the_accuracy_gains(accuracy, found):
+    class Scripted(Callback):
+        def after_eval(self, training, record):
+            record["accuracy"] = accuracy[training.step // 10]
+
+    run = fitted(lr=0.003, steps=30, eval_every=10, schedule="constant", callbacks=[Scripted()])
+    assert kinds(run.verdict()) == found
 
 
 def test_overfitting_is_found_unless_the_run_stopped_in_time():

@@ -80,6 +80,7 @@ class Traits:
     # For the loop.
     lr_factor: float = 1.0  # the default rate, as a multiple of the optimizer's own
     pretrained: bool = False  # if so, `lr_factor` is for 100 million weights, and the rate follows the model's size
+    lr_fall: float = 5  # how many times lower that rate is for billions of weights
     least_updates: int = 0  # by default, on one batch of data; they grow with the square root of the batches
     all_rows: Callable[[], Any] | None = None  # if it held rows out unasked: those of a final pass that has them too
     targets_per_row: float = 1.0  # roughly; it keeps the summed loss within the range of fp16

@@ -50,6 +50,9 @@ def _still_improving(run: Run, course: Course, score: Mapping[str, Any], sign: i
         return None
     if any(0.95 <= best.get(share, 0) <= 1 for share in ("accuracy", "exact_match", metric if sign > 0 else "")):
         return None  # its loss can fall for ever, with little left to gain
+    earlier = late_gain(course, evals, "accuracy") if "accuracy" in best else None
+    if earlier and evals[0]["accuracy"] < best["accuracy"] <= earlier[0]:
+        return None  # it has learned, and since then has only grown surer of the same answers
     name = loss_name(evals, metric)
     # A fitted head has made most of its gain before step 0, so there the metric itself must still be on its way.
     by_loss = name in best and not starts_fitted(run)
@@ -172,7 +175,7 @@ def _judge(review: Review, score: Mapping[str, Any], gain: Mapping[str, Any] | N
         more = f"steps={3 * int(course.steps[-1])}"
         call = f"Try `{more}`." if run.rounds else f"`run.resume({more})` trains on."
         review.find("undertrained", f"It was still improving when it ended: {evidence}. {call}")
-    if kind == "overfit":
+    if kind == "overfit" and run.step != evals[-1]["step"]:  # the last weights are kept only if they are as good
         name = loss_name(evals, review.metric)
         lowest = next(record[name] for record in evals if record["step"] == step)
         review.find(

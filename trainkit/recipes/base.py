@@ -91,6 +91,7 @@ class Recipe(Task):
     usual: ClassVar[Mapping[str, Any]] = {"batch_size": 8, "max_length": 1024}  # for settings that are left open
     rates: tuple[float, float] = (1e-4, 4e-4)  # AdamW's default rate for all the weights, and with `lora`
     from_scratch: ClassVar[bool] = False  # otherwise `rates` are for 100 million weights, and follow the model's size
+    rate_falls: ClassVar[tuple[float, float]] = (5, 5)  # how many times lower `rates` are for billions of weights
     least_updates: ClassVar[int] = 16  # by default, on one batch of data; 0 keeps the `usual` length on any data
     most_held_out: ClassVar[int] = 128  # of the tenth that is held out by default
     rows_type: ClassVar[Any] = TokenRows  # what `encode` returns
@@ -409,6 +410,7 @@ class Recipe(Task):
             widens=self.objective.calls_model or not built_in,  # the passes give fp32 logits themselves
             lr_factor=self.rates[1 if config.lora else 0] / 1e-3,  # AdamW's own rate; other optimizers keep the ratio
             pretrained=not self.from_scratch,
+            lr_fall=self.rate_falls[1 if config.lora else 0],
             least_updates=self.least_updates,
             all_rows=self.all_rows if self.facts.get("held_out_unasked") else None,
             overflows=pretrained.overflows,

@@ -52,7 +52,8 @@ class Finetune(Answering):
     variants = (Seq2Seq, MaskedWords, ImageChats)
     applies_to = "this model, which is a causal language model"
     usual = {"batch_size": 8, "max_length": 1024}
-    rates = (1e-4, 1e-3)
+    rates = (1.6e-4, 1e-3)
+    rate_falls = (8, 5)
     least_updates = 24  # the form of an answer is learned in a few, and what to say in it only then
 
     def sample(self) -> Any:
