@@ -108,6 +108,15 @@ def test_fit_tells_a_pretrained_model_from_a_new_one():
     assert chosen(model, freeze=["0", "1", "2"]).lr == 1e-3
 
 
+def test_fit_takes_a_transformers_model_with_pairs_of_tensors():
+    model, ids, labels = transformer("bert", labels=2), torch.arange(40).reshape(8, 5) % 7 + 2, torch.arange(8) % 2
+    with torch.no_grad():
+        expected = model.eval()(ids, labels=labels)
+    first = fit(model, (ids, labels), (ids, labels), steps=2, **QUIET).evals[0]
+    assert first["loss"] == pytest.approx(expected.loss.item(), rel=1e-5)
+    assert first["accuracy"] == (expected.logits.argmax(1) == labels).float().mean()
+
+
 def test_simpo_gets_the_beta_of_its_authors_and_a_resume_keeps_its_own(tokenizer):
     rows = [{"prompt": row["prompt"], "chosen": row["completion"], "rejected": " dog"} for row in pairs()]
 

@@ -111,7 +111,7 @@ def _overfit(course: Course, evals: Records, metric: str, best: Mapping[str, Any
     lowest = min(known, key=lambda record: record[name])
     floor = lowest[name]
     peak = max(record[name] for record in known[known.index(lowest) :])
-    if known[-1][name] - floor < (peak - floor) / 2:
+    if known[-1][name] < min(known[-2][name], (floor + peak) / 2):
         return None  # it is on its way down again
     turn = int(np.searchsorted(course.steps, lowest["step"]))
     since = course.losses[turn:]

@@ -148,12 +148,19 @@ class Fit(Task):
         """Whether the loss is one of the model's outputs and the batch's targets."""
         return self.criterion is not None or (self.objective is None and not isinstance(batch, Mapping))
 
+    def _outputs(self, model: nn.Module, batch: Any) -> tuple[Any, Any]:
+        """The outputs and the targets. A loss of the user's gets what the model returns, and ours its logits."""
+        output, target = _forward(model, batch)
+        if self.objective is None and isinstance(output, Mapping) and "logits" in output:
+            output = output["logits"]
+        return output, target
+
     def _compared(self, output: Any, target: Any) -> tuple[Tensor, Any]:
         return self.criterion.of_outputs(output, target) if self.criterion else _supervised(output, target)
 
     def loss(self, model: nn.Module, batch: Any, rows: int) -> tuple[Tensor, Any]:
         if self._compares(batch):
-            return self._compared(*_forward(model, batch))
+            return self._compared(*self._outputs(model, batch))
         if self.objective is None:
             return _models_own_loss(model, batch, rows)
         return self.objective.of_batch(model, batch, rows)
@@ -161,7 +168,7 @@ class Fit(Task):
     def score(self, model: nn.Module, batch: Any, rows: int) -> dict[str, Any]:
         if not self._compares(batch) and not self.metrics:
             return super().score(model, batch, rows)
-        output, target = _forward(model, batch)
+        output, target = self._outputs(model, batch)
         classes = _by_target(output, target, self.criterion)
         if self._compares(batch):
             total, count = self._compared(output, target)
