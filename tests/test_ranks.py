@@ -67,6 +67,7 @@ def check_shards(folder):
     assert not os.listdir("copy")
 
 
+@pytest.mark.long
 def test_two_torchrun_nodes_match_one_process_plain_and_sharded(tokenizer):
     (
         saved(transformer("llama", tie_word_embeddings=True), tokenizer),

@@ -246,6 +246,7 @@ def test_self_training_with_a_threshold_a_finish_and_no_original_call(tokenizer)
     ]
 
 
+@pytest.mark.long
 def test_the_loops_drawn_and_the_curriculum_survive_a_resume():
     settings, drawn = (
         EXACT | {"hops": 4, "width": 16, "steps": 8, "batch_size": 8, "eval_every": 3, "threshold": 1e-9, "warmup": 0},

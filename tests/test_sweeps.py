@@ -65,6 +65,7 @@ def test_poor_trials_stop_early_and_one_that_fails_is_recorded():
     assert set(table.step[table.state == "pruned"]) & {4, 12} and result.plot().axes
 
 
+@pytest.mark.long
 def test_a_range_is_searched_towards_a_higher_metric_in_constant_memory():
     models = []
 
@@ -160,6 +161,7 @@ def test_an_interrupt_stops_it_and_the_same_call_goes_on():
     assert resumed.table().equals(sweep(fit, mlp(), *DATA, **settings).table())
 
 
+@pytest.mark.long
 def test_two_workers_in_the_background_are_killed_and_it_goes_on():
     def hang(training, record):
         if record["step"] == 5:
