@@ -102,6 +102,16 @@ def test_a_falling_loss_calls_for_more_steps_only_while_the_accuracy_gains(accur
     assert kinds(run.verdict()) == found
 
 
+def test_an_accuracy_that_only_the_last_evaluation_has_is_no_obstacle():
+    class Last(Callback):
+        def after_eval(self, training, record):
+            if training.step < 30:
+                del record["accuracy"]
+
+    run = fitted(lr=0.003, steps=30, eval_every=10, schedule="constant", callbacks=[Last()])
+    assert kinds(run.verdict()) == ["undertrained"]
+
+
 def test_overfitting_is_found_unless_the_run_stopped_in_time():
     x, y = points(60)
     y[::3] = (y[::3] + 1) % 3

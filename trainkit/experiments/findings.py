@@ -50,7 +50,7 @@ def _still_improving(run: Run, course: Course, score: Mapping[str, Any], sign: i
         return None
     if any(0.95 <= best.get(share, 0) <= 1 for share in ("accuracy", "exact_match", metric if sign > 0 else "")):
         return None  # its loss can fall for ever, with little left to gain
-    earlier = late_gain(course, evals, "accuracy") if "accuracy" in best else None
+    earlier = late_gain(course, evals, "accuracy") if all("accuracy" in record for record in evals) else None
     if earlier and evals[0]["accuracy"] < best["accuracy"] <= earlier[0]:
         return None  # it has learned, and since then has only grown surer of the same answers
     name = loss_name(evals, metric)
